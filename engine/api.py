@@ -1,0 +1,198 @@
+"""The engine, as its callers see it."""
+
+import math
+import random
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from functools import partial
+from itertools import count
+
+import trio
+
+from creche.engine.device.actor import DeviceActor
+from creche.engine.errors import (
+    DeadlineError,
+    EngineStoppedError,
+    GenerationError,
+    InvalidRequestError,
+    OverloadedError,
+)
+from creche.engine.events import Observer, Observers
+from creche.engine.options import Options
+from creche.engine.requests.door import Door, Order, Request, Terms
+from creche.engine.requests.life import Life
+from creche.engine.requests.prompts import Prompt, split_prompts
+from creche.engine.requests.results import Result
+from creche.engine.requests.sampling import Sampling
+from creche.engine.requests.stream import Stream
+from creche.engine.scheduling.loop import StepLoop
+from creche.engine.status import Status, WorkerStatus, describe_requests
+from creche.nursery import Brood, Supervisor
+
+MAX_CHOICES = 2048
+
+Offload = Callable[[Callable[[], tuple[Order, ...]]], Awaitable[tuple[Order, ...]]]
+"""Runs the door's blocking work somewhere other than the event loop."""
+
+
+class Engine:
+    """Made by `open_engine`, and usable from any task until that block is left."""
+
+    def __init__(
+        self,
+        model: str,
+        options: Options,
+        door: Door,
+        offload: Offload,
+        supervisor: Supervisor,
+        device: DeviceActor,
+        loop: StepLoop,
+        requests: Brood,
+        observers: Observers,
+    ) -> None:
+        self.model = model
+        self.options = options
+        self._door = door
+        self._offload = offload
+        self._supervisor = supervisor
+        self._device = device
+        self._loop = loop
+        self._requests = requests
+        self._observers = observers
+        self._lives: dict[Life, None] = {}  # in order of arrival
+        self._num_choices = 0
+        self._seeds = random.Random(options.seed)
+        self._private_salts = count()
+
+    @property
+    def max_model_len(self) -> int:
+        return self._door.max_model_len
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        priority: int = 0,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        cache_salt: str | None = None,
+    ) -> Result:
+        """The whole answer. The arguments are those of `stream`."""
+        async with self.stream(
+            prompt, sampling, priority=priority, timeout=timeout, request_id=request_id, cache_salt=cache_salt
+        ) as stream:
+            return await stream.result()
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        priority: int = 0,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        cache_salt: str | None = None,
+    ) -> AsyncIterator[Stream]:
+        """Start a request. Leaving the block by any route ends it and frees what it holds.
+
+        `prompt` is text, token ids or chat messages, or a list of those. A lower `priority` goes first.
+        `timeout` is in seconds and covers queueing. `request_id` is a label, and need not be unique.
+        Only requests with the same `cache_salt` share cached prefixes.
+
+        A request that is invalid, or finds the queue full, raises on entry.
+        """
+        terms = Terms(uuid.uuid4().hex if request_id is None else request_id, priority, timeout, cache_salt)
+        life = await self._start(prompt, sampling or Sampling(), terms)
+        try:
+            yield Stream(life)
+        finally:
+            life.cancel("cancelled", GenerationError("the stream was read after its block was left"))
+            with trio.CancelScope(shield=True):  # a few turns of the event loop; never the device
+                await life.over.wait()
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The bytes that a token stands for. They may be part of a character."""
+        return self._door.tokenizer.token_bytes(token_id)
+
+    def status(self) -> Status:
+        info, planner = self._device.info, self._loop.planner
+        return Status(
+            model=self.model,
+            backend=info.backend,
+            workers=tuple(
+                WorkerStatus(rank, pid, self._device.num_restarts) for rank, pid in enumerate(info.pids)
+            ),
+            blocks=planner.pool.counts(),
+            swap_blocks=planner.swap.pool.counts(),
+            requests=describe_requests(self._lives, planner),
+            tree=self._supervisor.tree(),
+        )
+
+    def observe(self, observer: Observer) -> AbstractContextManager[None]:
+        """Call `observer` with every event while the block lasts. It must not block; its errors are logged."""
+        return self._observers.add(observer)
+
+    async def wait_for_failure(self) -> Exception:
+        """Return only if the engine fails for good, with the cause. Its requests have been told by then."""
+        return await self._supervisor.wait_for_failure()
+
+    async def _start(self, prompt: Prompt, sampling: Sampling, terms: Terms) -> Life:
+        arrival = trio.current_time()
+        timeout = min(terms.timeout or math.inf, self.options.request_timeout or math.inf)
+        if terms.priority and self.options.scheduling_policy == "fcfs":
+            raise InvalidRequestError("priority must be 0 under --scheduling-policy fcfs", "priority")
+        prompts = split_prompts(prompt)
+        seed = self._seeds.getrandbits(63)
+        with self._room_for(len(prompts) * sampling.n), trio.move_on_after(timeout) as at_door:
+            orders = await self._offload(partial(self._door.orders, prompts, sampling, seed))
+        if at_door.cancelled_caught:
+            raise DeadlineError(f"the request did not finish within its {timeout:g} s")
+
+        # No checkpoint from here on, so the room just given up is still there.
+        self._check_running()
+        request = Request(
+            terms.request_id, arrival, terms.priority, self._salt(terms, orders), sampling, orders
+        )
+        life = Life(request, arrival + timeout, self._loop, self._door.tokenizer, self._observers.emit)
+        self._lives[life] = None
+        self._num_choices += len(orders)
+        self._requests.spawn(f"request {request.id}", partial(self._run, life))
+        return life
+
+    async def _run(self, life: Life) -> None:
+        try:
+            await life.run()
+        finally:
+            del self._lives[life]
+            self._num_choices -= len(life.request.orders)
+
+    @contextmanager
+    def _room_for(self, num_choices: int) -> Iterator[None]:
+        self._check_running()
+        limit = self.options.max_num_queued_reqs
+        if num_choices > min(limit, MAX_CHOICES):
+            raise InvalidRequestError(
+                f"n times the number of prompts is {num_choices}, and may be at most {min(limit, MAX_CHOICES)}",
+                "n",
+            )
+        if self._num_choices + num_choices > limit:
+            raise OverloadedError(f"the queue is full (--max-num-queued-reqs is {limit}); try again shortly")
+        self._num_choices += num_choices
+        try:
+            yield
+        finally:
+            self._num_choices -= num_choices
+
+    def _check_running(self) -> None:
+        if not self._requests.is_open:
+            cause = self._supervisor.failure
+            raise EngineStoppedError(f"the engine has failed: {cause}" if cause else "the engine is closed")
+
+    def _salt(self, terms: Terms, orders: tuple[Order, ...]) -> bytes | None:
+        if self.options.enable_prefix_caching:
+            return (terms.cache_salt or "").encode()
+        # With the cache off, siblings still share their prompt, under a salt that nobody else has.
+        return b"%d" % next(self._private_salts) if len(orders) > 1 else None

@@ -1,0 +1,64 @@
+"""Range and type checks for values that users supply, as attrs validators."""
+
+import math
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+
+@attrs.frozen
+class Check:
+    """Accepts a value or says what is allowed. None passes wherever it is the field's default."""
+
+    allowed: str
+    accepts: Callable[[Any], bool]
+
+    def __call__(self, instance: Any, field: "attrs.Attribute[Any]", value: object) -> None:
+        if not (value is None and field.default is None) and not self.accepts(value):
+            raise instance.refusal(field.name, f"must be {self.allowed}, not {reprlib.repr(value)}")
+
+
+def integer(low: int, high: int | None = None) -> Check:
+    allowed = f"an integer of at least {low}" if high is None else f"an integer from {low} to {high}"
+    return Check(allowed, lambda x: type(x) is int and low <= x and (high is None or x <= high))
+
+
+def number(low: float, high: float = math.inf, *, above: bool = False) -> Check:
+    """A finite number from `low` to `high`; with `above`, not `low` itself."""
+    allowed = f"a number {'above' if above else 'of at least'} {low:g}"
+    if high < math.inf:
+        allowed += f" and at most {high:g}"
+    high = min(high, 1e308)
+    return Check(allowed, lambda x: _is_number(x) and low <= x <= high and not (above and x == low))
+
+
+def one_of(*choices: str) -> Check:
+    return Check("one of " + ", ".join(choices), lambda x: x in choices)
+
+
+def text(max_length: int) -> Check:
+    allowed = f"valid Unicode text of 1 to {max_length} characters"
+    return Check(allowed, lambda x: isinstance(x, str) and 0 < len(x) <= max_length and is_unicode(x))
+
+
+def several(check: Check, limit: int) -> Check:
+    allowed = f"a list of at most {limit} items, each {check.allowed}"
+    return Check(allowed, lambda x: isinstance(x, tuple) and len(x) <= limit and all(map(check.accepts, x)))
+
+
+BOOLEAN = Check("true or false", lambda x: isinstance(x, bool))
+
+
+def is_unicode(string: str) -> bool:
+    """False if the string holds a lone surrogate, which no tokenizer accepts."""
+    try:
+        string.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -1,0 +1,83 @@
+"""The device's side of look-ahead: the commands it has queued, and the tokens it feeds forward.
+
+There is no I/O and no torch here, so the worker and the simulated device run the same code.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+
+import attrs
+
+from creche.engine.device.protocol import Close, Command, Copy, Opening, Row, RowResult, Step, Withdraw
+
+
+@attrs.frozen
+class Span:
+    """A row with everything needed to compute it."""
+
+    row: Row
+    opening: Opening
+    token_ids: Sequence[int]  # at the row's positions
+    samples: bool  # whether the row reaches the last token known
+
+    @property
+    def scored(self) -> range:
+        """The row's positions whose logits score the prompt token after them."""
+        first, stop = self.opening.unscored
+        return range(max(self.row.start, first - 1), min(self.row.stop, stop - 1))
+
+
+@attrs.frozen
+class _Context:
+    opening: Opening
+    token_ids: list[int]
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self._queued: deque[Step | Copy] = deque()
+        self._contexts: dict[int, _Context] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._queued)
+
+    def accept(self, command: Command) -> None:
+        match command:
+            case Step():
+                for opening in command.openings:
+                    self._contexts[opening.residency_id] = _Context(opening, list(opening.token_ids))
+                self._queued.append(command)
+            case Copy():
+                self._queued.append(command)
+            case Close():
+                for residency_id in command.residency_ids:
+                    self._contexts.pop(residency_id, None)
+            case Withdraw():
+                self._queued = deque(Step((), ()) if isinstance(job, Step) else job for job in self._queued)
+
+    def take(self) -> Copy | list[Span]:
+        """The next job: a copy, or what is left of a step once ended rows are skipped."""
+        job = self._queued.popleft()
+        if isinstance(job, Copy):
+            return job
+        return [
+            Span(
+                row,
+                context.opening,
+                context.token_ids[row.start : row.stop],
+                row.stop == len(context.token_ids),
+            )
+            for row in job.rows
+            if (context := self._contexts.get(row.residency_id))
+        ]
+
+    def record(self, results: Sequence[RowResult]) -> None:
+        """Feed each sampled token to the row's next step. A row that stopped or failed has no next step."""
+        for result in results:
+            context = self._contexts.get(result.residency_id)
+            if context is None:
+                continue
+            if result.error is not None or result.token_id in context.opening.recipe.stop_token_ids:
+                del self._contexts[result.residency_id]
+            elif result.token_id is not None:
+                context.token_ids.append(result.token_id)

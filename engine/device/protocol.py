@@ -1,0 +1,143 @@
+"""All that the engine knows of a device: immutable commands in, immutable answers out.
+
+A device runs steps and copies in the order they were sent, and answers each exactly once.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+import attrs
+
+
+@attrs.frozen
+class Recipe:
+    """How one choice picks its tokens and when it stops, with every default filled in."""
+
+    seed: int
+    choice: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    stop_token_ids: tuple[int, ...]
+    max_length: int  # of the prompt and the output together
+    logprobs: int | None  # how many alternatives to report with each token, if any logprobs are wanted
+    prompt_logprobs: int | None
+
+
+@attrs.frozen
+class Opening:
+    """Introduces a residency to the device, with its first row."""
+
+    residency_id: int
+    token_ids: tuple[int, ...]
+    recipe: Recipe
+    unscored: tuple[int, int]  # the range of prompt tokens whose logprobs are still wanted
+
+
+@attrs.frozen
+class Row:
+    """One residency's part in a step: it may compute positions `start` up to `stop`."""
+
+    residency_id: int
+    start: int
+    stop: int
+    blocks: tuple[int, ...]
+
+
+@attrs.frozen
+class Step:
+    rows: tuple[Row, ...]
+    openings: tuple[Opening, ...]
+
+
+@attrs.frozen
+class Copy:
+    """Copies whole blocks from the pool to the swap space, or back. It cannot be withdrawn."""
+
+    to_host: bool
+    sources: tuple[int, ...]
+    targets: tuple[int, ...]
+
+
+@attrs.frozen
+class Close:
+    """Takes effect on arrival: the device forgets these residencies and skips their queued rows."""
+
+    residency_ids: tuple[int, ...]
+
+
+@attrs.frozen
+class Withdraw:
+    """Takes effect on arrival: every step that has not started is answered with no rows."""
+
+
+@attrs.frozen
+class Logprob:
+    """A token's log-probability under the model, before temperature or any filter."""
+
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens at this position, as (id, logprob)
+
+
+@attrs.frozen
+class RowResult:
+    residency_id: int
+    position: int  # the KV of every position before this one is in the row's blocks
+    token_id: int | None = None  # sampled, if the row reached the end of its tokens
+    logprob: Logprob | None = None
+    prompt_logprobs: tuple[Logprob, ...] = ()
+    error: str | None = None
+
+
+@attrs.frozen
+class StepResult:
+    rows: tuple[RowResult, ...]  # a skipped row has none
+    duration_s: float
+
+
+@attrs.frozen
+class Copied:
+    pass
+
+
+Command = Step | Copy | Close | Withdraw
+Answer = StepResult | Copied
+
+
+@attrs.frozen
+class Speed:
+    """A first estimate of what a step costs. The planner refines it from the steps it sees."""
+
+    step_s: float  # paid once a step, mostly to read the weights
+    token_s: float  # for each token, with no context
+    context_cost: float  # for each position that a token attends to, in tokens
+    sample_cost: float  # for each token whose logits are computed, in tokens
+
+
+@attrs.frozen
+class DeviceInfo:
+    backend: str
+    pids: tuple[int, ...]  # by rank
+    num_blocks: int
+    num_host_blocks: int
+    speed: Speed
+
+
+class DeviceLostError(Exception):
+    """The device is gone, with all of its KV."""
+
+
+class Device(Protocol):
+    @property
+    def info(self) -> DeviceInfo: ...
+
+    async def send(self, command: Command) -> None: ...
+
+    async def receive(self) -> Answer: ...
+
+
+OpenDevice = Callable[[], AbstractAsyncContextManager[Device]]
+"""Starts a device with empty memory, of the same size each time. Once it is left, the device is dead."""

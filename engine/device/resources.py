@@ -1,0 +1,57 @@
+"""How much memory and how many cores this process may use, container limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def available_memory_bytes(root: Path = Path("/")) -> int:
+    available: int = psutil.virtual_memory().available
+    for group in _cgroups(root, "memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
+        if limit and used and limit[0].isdigit():
+            stat = _words(group / "memory.stat")
+            counts = dict(zip(stat[::2], stat[1::2], strict=False))
+            # Usage counts the page cache, which gives way when memory is wanted.
+            cache = sum(
+                int(counts.get(f"total_{n}", counts.get(n, 0))) for n in ("active_file", "inactive_file")
+            )
+            available = min(available, max(int(limit[0]) - int(used[0]) + cache, 0))
+    return available
+
+
+def available_cores(root: Path = Path("/")) -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)  # sibling threads share their multipliers
+    for group in _cgroups(root, "cpu"):
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(
+            group / "cpu.cfs_period_us"
+        )
+        if len(quota) == 2 and quota[0].isdigit():
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return max(cores, 1)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's groups and their ancestors, in cgroup v1 and v2. Any of them may set the limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / ancestor for ancestor in (group, *group.parents))
+
+
+def _words(path: Path) -> list[str]:
+    return _read(path).split()
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,74 @@
+"""From logits to tokens and logprobs. Each line is treated alone, so its company cannot matter."""
+
+import math
+import struct
+from collections.abc import Sequence
+from hashlib import blake2b
+
+import attrs
+from torch import Tensor
+
+from creche.engine.device.backlog import Span
+from creche.engine.device.protocol import Logprob, Recipe
+from creche.kernels.ops import Draw, Ops
+
+MIN_LOGPROB = -9999.0  # JSON has no -inf
+GREEDY = Draw(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, uniform=0.0)
+
+
+@attrs.frozen
+class Line:
+    """A token of the step whose logits are needed: to score the prompt token after it, or to sample."""
+
+    index: int  # in the batch
+    num_top: int | None  # None if no logprob is wanted
+    draw: Draw = GREEDY
+    known_token_id: int | None = None
+
+
+def lines_of(span: Span, first_index: int) -> list[Line]:
+    recipe, offset = span.opening.recipe, first_index - span.row.start
+    lines = [
+        Line(offset + position, recipe.prompt_logprobs, known_token_id=span.opening.token_ids[position + 1])
+        for position in span.scored
+    ]
+    if span.samples:
+        lines.append(Line(offset + span.row.stop - 1, recipe.logprobs, draw_at(recipe, span.row.stop)))
+    return lines
+
+
+def draw_at(recipe: Recipe, position: int) -> Draw:
+    """The random number depends on the seed, the choice and the position, and on no state."""
+    if recipe.temperature == 0:
+        return GREEDY
+    digest = blake2b(struct.pack("<3Q", recipe.seed % 2**64, recipe.choice, position), digest_size=8).digest()
+    uniform = (int.from_bytes(digest, "little") >> 11) / 2**53
+    return Draw(recipe.temperature, recipe.top_k, recipe.top_p, recipe.min_p, uniform)
+
+
+def read_logits(ops: Ops, logits: Tensor, lines: Sequence[Line]) -> list[Logprob | None]:
+    """Each line's token, with its logprobs if they are wanted; None where the logits are not finite."""
+    sampled = ops.sample(logits, [line.draw for line in lines])
+    wanted = any(line.num_top is not None for line in lines)
+    normalizers = ops.log_normalizers(logits) if wanted else []
+    readings: list[Logprob | None] = []
+    for index, (line, token_id) in enumerate(zip(lines, sampled, strict=True)):
+        if token_id is None:
+            readings.append(None)
+        elif line.num_top is None:
+            readings.append(Logprob(token_id, math.nan, ()))
+        else:
+            token_id = token_id if line.known_token_id is None else line.known_token_id
+            readings.append(_score(logits[index], normalizers[index], token_id, line.num_top))
+    return readings
+
+
+def _score(logits: Tensor, normalizer: float, token_id: int, num_top: int) -> Logprob:
+    def logprob(logit: float) -> float:
+        return max(logit - normalizer, MIN_LOGPROB)
+
+    top: tuple[tuple[int, float], ...] = ()
+    if num_top:
+        values, ids = logits.topk(min(num_top, len(logits)))
+        top = tuple(zip(ids.tolist(), map(logprob, values.tolist()), strict=True))
+    return Logprob(token_id, logprob(logits[token_id].item()), top)

@@ -1,0 +1,38 @@
+"""Every error that the engine raises on purpose."""
+
+
+class CrecheError(Exception):
+    """The base of creche's errors."""
+
+
+class StartupError(CrecheError):
+    """The engine or the server cannot start. The message is one line that says what to change."""
+
+
+class InvalidRequestError(CrecheError, ValueError):
+    """The request was refused before it ran. `param` names the field at fault, if one is."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class OverloadedError(CrecheError):
+    """The queue is full. The request did not run, and may be sent again."""
+
+
+class DeadlineError(CrecheError, TimeoutError):
+    """The request's timeout passed before it finished."""
+
+
+class GenerationError(CrecheError):
+    """This request failed while it ran. Others are unaffected."""
+
+
+class EngineStoppedError(CrecheError):
+    """The engine was closed, or failed for good, before the request finished."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit in one of our messages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

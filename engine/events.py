@@ -1,0 +1,78 @@
+"""What the engine tells its observers. Events are values, and hold no prompt text."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import attrs
+
+log = logging.getLogger(__name__)
+
+
+@attrs.frozen
+class Admitted:
+    """A choice was given blocks: for the first time, or again after losing them."""
+
+    request_id: str
+    num_tokens: int
+    num_cached_tokens: int
+    num_restored_tokens: int  # from the swap space
+
+
+@attrs.frozen
+class Preempted:
+    request_id: str
+    swapped: bool
+
+
+@attrs.frozen
+class Stepped:
+    """The device computed a step."""
+
+    num_rows: int
+    num_tokens: int
+    duration_s: float
+
+
+@attrs.frozen
+class Generated:
+    """A choice grew. Its first event counts its prompt, and its last has a finish reason."""
+
+    request_id: str
+    num_prompt_tokens: int
+    num_tokens: int
+    finish_reason: str | None
+
+
+@attrs.frozen
+class Ended:
+    """A request left the engine. Each one that entered ends exactly once."""
+
+    request_id: str
+    outcome: str  # finished, cancelled, timeout, error or shutdown
+    duration_s: float
+
+
+Event = Admitted | Preempted | Stepped | Generated | Ended
+Observer = Callable[[Event], None]
+
+
+class Observers:
+    def __init__(self) -> None:
+        self._observers: list[Observer] = []
+
+    @contextmanager
+    def add(self, observer: Observer) -> Iterator[None]:
+        self._observers = [*self._observers, observer]
+        try:
+            yield
+        finally:
+            self._observers = self._observers.copy()  # `emit` may be walking the old list
+            self._observers.remove(observer)
+
+    def emit(self, event: Event) -> None:
+        for observer in self._observers:
+            try:
+                observer(event)
+            except Exception:
+                log.exception("an observer failed on %r", event)

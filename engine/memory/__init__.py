@@ -1,0 +1,1 @@
+"""KV blocks and who holds them. Synchronous: no trio, clock or torch."""

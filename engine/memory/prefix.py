@@ -1,0 +1,22 @@
+"""The keys of the prefix cache: a chain of hashes, each covering the salt and every token so far."""
+
+from array import array
+from collections.abc import Sequence
+from hashlib import sha256
+
+
+class PrefixKeys:
+    """The keys of the full blocks of a token list that only grows, computed as they are asked for."""
+
+    def __init__(self, token_ids: Sequence[int], block_size: int, salt: bytes) -> None:
+        self._token_ids = token_ids
+        self._block_size = block_size
+        self._chain = [sha256(b"salt" + salt).digest()]
+
+    def __getitem__(self, index: int) -> bytes:
+        while len(self._chain) <= index + 1:
+            start = (len(self._chain) - 1) * self._block_size
+            tokens = self._token_ids[start : start + self._block_size]
+            assert len(tokens) == self._block_size, "only a full block has a key"
+            self._chain.append(sha256(b"next" + self._chain[-1] + array("q", tokens).tobytes()).digest())
+        return self._chain[index + 1]

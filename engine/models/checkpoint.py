@@ -1,0 +1,84 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
+
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from creche.engine.errors import StartupError, first_line
+from creche.engine.models.config import (
+    GenerationConfig,
+    ModelConfig,
+    read_generation_config,
+    read_json,
+    read_model_config,
+)
+from creche.engine.options import Options
+
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+
+
+@attrs.frozen
+class Checkpoint:
+    folder: Path
+    config: ModelConfig
+    generation: GenerationConfig
+    shards: tuple[Path, ...]
+
+
+@attrs.frozen
+class _Index:
+    weight_map: dict[str, str]
+
+
+def find_checkpoint(model: str, options: Options) -> Checkpoint:
+    """Blocks while it downloads. A model that cannot run is refused before its weights are fetched."""
+    local = Path(model).expanduser()
+    if not model or local.is_file():
+        raise StartupError(f"{model!r} is not a model: give a hub name, or the folder that holds config.json")
+    on_hub = not local.is_dir()
+    folder = _download(model, options, SMALL_FILES) if on_hub else local.resolve()
+    config = read_model_config(folder)
+
+    index = folder / "model.safetensors.index.json"
+    names = (
+        sorted(set(read_json(index, _Index).weight_map.values())) if index.exists() else ["model.safetensors"]
+    )
+    if on_hub and not all((folder / name).is_file() for name in names):
+        _download(
+            model, attrs.evolve(options, revision=folder.name), names
+        )  # a snapshot is named by its commit
+    for name in names:
+        if not (folder / name).is_file():
+            raise StartupError(f"{model} has no {name}: creche reads weights from safetensors files only")
+    return Checkpoint(folder, config, read_generation_config(folder), tuple(folder / name for name in names))
+
+
+def _download(model: str, options: Options, patterns: list[str]) -> Path:
+    import huggingface_hub  # slow to import, and a folder does not need it
+    from huggingface_hub import errors
+    from tqdm import tqdm
+
+    class NoBar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})
+
+    try:
+        folder = huggingface_hub.snapshot_download(
+            model,
+            revision=options.revision,
+            cache_dir=options.download_dir,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+            tqdm_class=NoBar if patterns is SMALL_FILES or not options.use_tqdm_on_load else None,
+        )
+    except errors.HFValidationError as error:
+        raise StartupError(f"model {model!r} is neither a folder nor a hub name such as org/model") from error
+    except errors.GatedRepoError as error:
+        raise StartupError(f"model {model!r} is gated: accept its terms on the hub and set HF_TOKEN") from error
+    except Exception as error:
+        raise StartupError(
+            f"model {model!r} is not a folder and could not be fetched from the hub; check the name, "
+            f"HF_TOKEN and the network ({first_line(error)})"
+        ) from error
+    return Path(folder)

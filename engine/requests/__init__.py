@@ -1,0 +1,1 @@
+"""A request, from the door to its last token."""

@@ -1,0 +1,103 @@
+"""A request's life. Its state is where its task has got to; there is no other record to keep in step."""
+
+import logging
+from contextlib import ExitStack
+
+import trio
+
+from creche.engine.errors import CrecheError, DeadlineError, EngineStoppedError, GenerationError
+from creche.engine.events import Ended, Generated, Observer
+from creche.engine.requests.door import Request
+from creche.engine.requests.outbox import Outbox
+from creche.engine.requests.results import Delta
+from creche.engine.requests.tokenizer import Tokenizer
+from creche.engine.requests.transcript import Transcript
+from creche.engine.scheduling.loop import StepLoop
+from creche.engine.scheduling.residency import Ticket
+
+log = logging.getLogger(__name__)
+
+MAX_UNREAD_TOKENS = 256  # for each choice
+
+
+class Life:
+    def __init__(
+        self, request: Request, deadline: float, loop: StepLoop, tokenizer: Tokenizer, emit: Observer
+    ) -> None:
+        self.request = request
+        self.scope = trio.CancelScope(deadline=deadline)  # the request scope
+        self.outbox = Outbox(MAX_UNREAD_TOKENS * len(request.orders))
+        self.transcripts = [Transcript(order, request.sampling, tokenizer) for order in request.orders]
+        self.tickets: list[Ticket] = []
+        self.over = trio.Event()
+        self._loop = loop
+        self._emit = emit
+        self._ending: tuple[str, Exception] | None = None
+
+    def cancel(self, outcome: str, error: Exception) -> None:
+        """End the request for this reason, unless it is already ending for another."""
+        if not self.scope.cancel_called:
+            self._ending = outcome, error
+            self.scope.cancel()
+
+    async def run(self) -> None:
+        request = self.request
+        try:
+            with self.scope, ExitStack() as stack:
+                self.tickets = [
+                    stack.enter_context(
+                        self._loop.ticket(
+                            request.id, request.arrival, request.priority, request.salt, self.scope
+                        )
+                    )
+                    for _ in self.transcripts
+                ]
+                async with trio.open_nursery() as siblings:
+                    for transcript, ticket in zip(self.transcripts, self.tickets, strict=True):
+                        siblings.start_soon(
+                            self._contain, transcript, ticket, name=f"choice {transcript.order.index}"
+                        )
+        finally:
+            self._end()
+
+    async def _generate(self, transcript: Transcript, ticket: Ticket) -> None:
+        recipe = transcript.order.recipe
+        while not transcript.finished:
+            await self.outbox.wait_for_room()  # no checkpoint if there is room: a victim requeues at once
+            with self._loop.reside(ticket, transcript.token_ids, recipe, transcript.unscored) as results:
+                while not (transcript.finished or self.outbox.full):
+                    for result in await results.collect():
+                        if not transcript.finished and (delta := transcript.extend(result)):
+                            self._deliver(transcript, delta)
+
+    async def _contain(self, transcript: Transcript, ticket: Ticket) -> None:
+        """The error boundary: a choice that fails ends its own request, and no other."""
+        try:
+            await self._generate(transcript, ticket)
+        except CrecheError as error:
+            log.error("request %r failed: %s", self.request.id, error)
+            self.cancel("error", error)
+        except Exception:
+            log.exception("request %r failed", self.request.id)
+            self.cancel("error", GenerationError("the request failed with an internal error; see the log"))
+
+    def _deliver(self, transcript: Transcript, delta: Delta) -> None:
+        self.outbox.put(delta)
+        first = len(transcript.output) == len(delta.token_ids)
+        num_prompt_tokens = len(transcript.order.prompt) if first else 0
+        self._emit(Generated(self.request.id, num_prompt_tokens, len(delta.token_ids), delta.finish_reason))
+
+    def _end(self) -> None:
+        error: Exception | None
+        if all(transcript.finished for transcript in self.transcripts):
+            outcome, error = "finished", None
+        elif self._ending is not None:
+            outcome, error = self._ending
+        elif self.scope.cancel_called:
+            timeout = self.scope.deadline - self.request.arrival
+            outcome, error = "timeout", DeadlineError(f"the request did not finish within its {timeout:g} s")
+        else:
+            outcome, error = "shutdown", EngineStoppedError("the engine stopped before the request finished")
+        self.outbox.end(error)
+        self.over.set()
+        self._emit(Ended(self.request.id, outcome, trio.current_time() - self.request.arrival))

@@ -1,0 +1,46 @@
+"""The outbox: deltas on their way to the reader, and then exactly one ending."""
+
+import trio
+
+from creche.engine.requests.results import Delta, fold
+
+
+class Outbox:
+    """Putting never waits. A writer that finds it `full` gives up its blocks and waits for room instead."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._deltas: list[Delta] = []
+        self._ended = False
+        self._error: Exception | None = None
+        self._reader = trio.lowlevel.ParkingLot()
+        self._writers = trio.lowlevel.ParkingLot()
+
+    @property
+    def full(self) -> bool:
+        return len(self._deltas) >= self._capacity
+
+    def put(self, delta: Delta) -> None:
+        self._deltas.append(delta)
+        self._reader.unpark_all()
+
+    async def wait_for_room(self) -> None:
+        while self.full:
+            await self._writers.park()
+
+    def end(self, error: Exception | None) -> None:
+        assert not self._ended, "a request ends once"
+        self._ended, self._error = True, error
+        self._reader.unpark_all()
+
+    async def take(self) -> list[Delta]:
+        """All that is waiting, merged by choice. After the last: nothing, or the request's error."""
+        if self._deltas or self._ended:
+            await trio.lowlevel.checkpoint()
+        while not (self._deltas or self._ended):
+            await self._reader.park()
+        if not self._deltas and self._error is not None:
+            raise self._error
+        deltas, self._deltas = self._deltas, []
+        self._writers.unpark_all()
+        return fold(deltas)

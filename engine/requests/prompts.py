@@ -1,0 +1,65 @@
+"""The forms that a prompt may take."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from creche.engine.errors import InvalidRequestError
+
+Message = Mapping[str, Any]
+
+
+@attrs.frozen
+class Text:
+    """Text, with a say in how it is tokenized. A plain string takes the default."""
+
+    text: str
+    add_special_tokens: bool = True
+
+
+@attrs.frozen
+class Chat:
+    """Messages, with a say in how the template renders them. A plain list takes the defaults."""
+
+    messages: Sequence[Message]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_kwargs: Mapping[str, Any] = attrs.Factory(dict)
+
+
+OnePrompt = str | Text | Chat | Sequence[int] | Sequence[Message]
+Prompt = OnePrompt | Sequence[OnePrompt]
+
+
+def split_prompts(prompt: Prompt) -> Sequence[Any]:
+    """A list of prompts as itself, and one prompt as a list of one."""
+    many = (
+        isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | Text | Chat | list | tuple)
+    )
+    return prompt if many else [prompt]  # type: ignore[return-value]
+
+
+def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """The messages as templates expect them, each with a role and its content as one string."""
+    if not messages:
+        raise InvalidRequestError("messages must not be empty", "messages")
+    plain = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InvalidRequestError(f"messages[{index}] must be an object with a role", "messages")
+        content = message.get("content")
+        if content is None and message.get("tool_calls"):
+            content = ""
+        if isinstance(content, list) and all(_is_text_part(part) for part in content):
+            content = "\n".join(part["text"] for part in content)
+        if not isinstance(content, str):
+            raise InvalidRequestError(
+                f"messages[{index}].content must be a string or a list of text parts", "messages"
+            )
+        plain.append({key: value for key, value in message.items() if value is not None} | {"content": content})
+    return plain
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)

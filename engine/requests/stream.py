@@ -1,0 +1,56 @@
+"""The reader's end of a request."""
+
+from collections import deque
+
+import trio
+
+from creche.engine.requests.life import Life
+from creche.engine.requests.results import Delta, Result, Usage, fold
+
+
+class Stream:
+    """Iterates over deltas. A reader that is behind gets each choice's pending tokens merged into one."""
+
+    def __init__(self, life: Life) -> None:
+        self._life = life
+        self._pending: deque[Delta] = deque()
+        self._num_read_tokens = 0
+
+    @property
+    def id(self) -> str:
+        return self._life.request.id
+
+    @property
+    def prompts(self) -> list[tuple[int, ...]]:
+        """The token ids of each choice's prompt, by the choice's index."""
+        return [order.prompt for order in self._life.request.orders]
+
+    @property
+    def usage(self) -> Usage:
+        """Of what has been read so far. A prompt counts once, however many choices it has."""
+        request = self._life.request
+        n = request.sampling.n
+        return Usage(
+            prompt_tokens=sum(len(order.prompt) for order in request.orders[::n]),
+            completion_tokens=self._num_read_tokens,
+            cached_tokens=sum(ticket.num_cached_tokens or 0 for ticket in self._life.tickets[::n]),
+        )
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    async def __anext__(self) -> Delta:
+        if self._pending:
+            await trio.lowlevel.checkpoint()
+        else:
+            self._pending.extend(await self._life.outbox.take())
+        if not self._pending:
+            raise StopAsyncIteration
+        delta = self._pending.popleft()
+        self._num_read_tokens += len(delta.token_ids)
+        return delta
+
+    async def result(self) -> Result:
+        """Read to the end, and fold what was read."""
+        choices = fold([delta async for delta in self])
+        return Result(tuple(sorted(choices, key=lambda choice: choice.index)), self.usage)

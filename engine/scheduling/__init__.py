@@ -1,0 +1,1 @@
+"""Which requests hold blocks, and what each step computes."""

@@ -1,0 +1,123 @@
+"""Which residents are in the next step, and how far each may advance.
+
+There are no prefill and decode phases: each row catches up with its tokens, under a budget of tokens and
+one of time. Rows that a more urgent resident outranks share only an allowance, which they take in turns.
+"""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+import attrs
+
+from creche.engine.options import Options
+from creche.engine.scheduling.costs import CostModel
+from creche.engine.scheduling.residency import Residency
+
+TARGET_STEP_S = 0.25  # about the longest that a hang-up or an urgent arrival waits for the device
+MIN_CHUNK_TOKENS = 16  # a smaller chunk would cost nearly as much
+
+
+@attrs.define
+class Draft:
+    """A step being filled."""
+
+    num_tokens_left: int
+    work: float = 0.0
+    rows: list[tuple[Residency, int]] = attrs.Factory(list)  # each with the position that it stops at
+
+
+class Batcher:
+    def __init__(self, options: Options, costs: CostModel) -> None:
+        self._options = options
+        self._costs = costs
+        self._allowance = 0.0  # work that outranked rows may do; negative while they are in debt
+        self.prefill_next = True  # whose turn it is, when prompts and decoding do not share steps
+
+    @property
+    def work_budget(self) -> float:
+        # A model so large that its fixed cost nears the target still gets steps that are mostly work.
+        return max(TARGET_STEP_S / self._costs.token_s - self._costs.step_work, 3 * self._costs.step_work)
+
+    @property
+    def max_num_prefill_tokens(self) -> float:
+        return min(self.work_budget, self._options.max_num_batched_tokens)
+
+    def draft(self, ready: Sequence[Residency]) -> Draft:
+        """`ready` is in rank order, and each of its members has a block for its next position."""
+        protected, outranked = self._split(ready)
+        if self._options.enable_chunked_prefill:
+            return self._fill(protected, outranked)
+        for prefill in (self.prefill_next, not self.prefill_next):
+            draft = self._fill(
+                [r for r in protected if r.in_prefill == prefill],
+                list(takewhile(lambda r: r.in_prefill == prefill, outranked)),  # noqa: B023
+            )
+            if draft.rows:
+                self.prefill_next = not prefill
+                break
+        return draft
+
+    def _split(self, ready: Sequence[Residency]) -> tuple[Sequence[Residency], list[Residency]]:
+        """The rows that nothing outranks, and the rest with the longest idle first."""
+        if not ready or self._options.priority_share == 0:
+            return ready, []
+        protected, outranked = [], []
+        most_urgent = ready[0].ticket.priority
+        for residency in ready:
+            if residency.ticket.priority <= most_urgent:
+                most_urgent = residency.ticket.priority
+                protected.append(residency)
+            else:
+                outranked.append(residency)
+        if not outranked:
+            self._allowance = 0.0
+        outranked.sort(key=lambda r: r.last_step or 0)
+        return protected, outranked
+
+    def _fill(self, protected: Sequence[Residency], outranked: Sequence[Residency]) -> Draft:
+        draft = Draft(self._options.max_num_batched_tokens)
+        prompts = []
+        for residency in protected:
+            if residency.planned < residency.prefill_stop:
+                prompts.append(residency)
+            else:
+                self._add_token(draft, residency)
+        # Decoding is never cut short, but it cannot squeeze prompts out either.
+        limit = max(self.work_budget, draft.work + self.work_budget / 4)
+        for residency in prompts:
+            if draft.work >= limit or not draft.num_tokens_left:
+                break
+            self._add_chunk(draft, residency, limit - draft.work)
+        if outranked:
+            self._share(draft, outranked)
+        return draft
+
+    def _share(self, draft: Draft, outranked: Sequence[Residency]) -> None:
+        """Spend the allowance on outranked rows, then earn the next from the protected rows' time."""
+        protected_work = draft.work + self._costs.step_work if draft.rows else 0.0
+        for residency in outranked:
+            if self._allowance <= 0 or not draft.num_tokens_left:
+                break
+            before = draft.work if draft.rows else -self._costs.step_work  # alone, they pay for the step
+            if residency.in_prefill:
+                self._add_chunk(draft, residency, self._allowance)
+            else:
+                self._add_token(draft, residency)
+            self._allowance -= draft.work - before
+        if protected_work:
+            earned = protected_work * (1 / self._options.priority_share - 1)
+            self._allowance = min(self._allowance, 0.0) + min(earned, self.work_budget)
+
+    def _add_token(self, draft: Draft, residency: Residency) -> None:
+        start = residency.planned
+        draft.rows.append((residency, start + 1))
+        draft.num_tokens_left -= 1
+        draft.work += self._costs.work(start, start + 1, 1)
+
+    def _add_chunk(self, draft: Draft, residency: Residency, work: float) -> None:
+        start = residency.planned
+        affordable = self._costs.num_tokens_within(work, start, scored=residency.scores_prompt)
+        count = min(max(affordable, MIN_CHUNK_TOKENS), residency.prefill_stop - start, draft.num_tokens_left)
+        draft.rows.append((residency, start + count))
+        draft.num_tokens_left -= count
+        draft.work += self._costs.work(start, start + count, residency.num_sampled(start, start + count))

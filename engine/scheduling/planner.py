@@ -1,0 +1,173 @@
+"""The planner: decides what to send to the device, and applies what comes back.
+
+It is synchronous, with no trio, clock or torch, so a test can drive it one call at a time.
+"""
+
+from collections.abc import Callable
+from itertools import count
+
+from creche.engine.device.protocol import (
+    Answer,
+    Close,
+    Command,
+    Copy,
+    DeviceInfo,
+    Opening,
+    Row,
+    RowResult,
+    Step,
+    StepResult,
+    Withdraw,
+)
+from creche.engine.events import Observer, Stepped
+from creche.engine.memory.lease import Lease
+from creche.engine.memory.pool import BlockPool
+from creche.engine.memory.prefix import PrefixKeys
+from creche.engine.options import Options
+from creche.engine.scheduling.batching import Batcher
+from creche.engine.scheduling.costs import CostModel
+from creche.engine.scheduling.flights import Flight, Flights
+from creche.engine.scheduling.residency import Residency, Scope, Ticket
+from creche.engine.scheduling.roster import Roster
+from creche.engine.scheduling.swap import SwapSpace
+
+
+class Planner:
+    def __init__(self, options: Options, device: DeviceInfo, emit: Observer) -> None:
+        self._options = options
+        self._emit = emit
+        self._flights = Flights()
+        self._costs = CostModel(device.speed)
+        self._batcher = Batcher(options, self._costs)
+        self.pool = BlockPool(device.num_blocks, keep_cached=options.enable_prefix_caching)
+        self.swap = SwapSpace(device.num_host_blocks, options.block_size, self._flights)
+        self.roster = Roster(options, self.pool, self.swap, self._flights, emit)
+        self._step_numbers = count(1)
+        self._opened: dict[int, Residency] = {}  # those that the device has been told of
+        self._closed: list[int] = []  # and those of them that have left since the last plan
+        self._urgent_arrival = False
+        self._withdrawing = False
+
+    def join(
+        self, ticket: Ticket, opening: Opening, scope: Scope, deliver: Callable[[RowResult], None]
+    ) -> Residency:
+        """Queue a residency. Its lease exists from now, empty, so `leave` is right at any later moment."""
+        token_ids = list(opening.token_ids)
+        keys = None if ticket.salt is None else PrefixKeys(token_ids, self._options.block_size, ticket.salt)
+        residency = Residency(
+            ticket,
+            opening,
+            scope,
+            Lease(self.pool),
+            deliver,
+            token_ids,
+            keys,
+            id=opening.residency_id,
+            prefill_stop=len(token_ids),
+            stop=opening.recipe.max_length - 1,
+        )
+        self.roster.join(residency)
+        if any(ticket.outranks(resident.ticket) for resident in self.roster.residents):
+            self._urgent_arrival = True
+        return residency
+
+    def leave(self, residency: Residency) -> None:
+        residency.ended = True
+        self.roster.leave(residency)
+        residency.lease.close()
+        if self._opened.pop(residency.id, None) is not None:
+            self._closed.append(residency.id)
+
+    def plan(self) -> list[Command]:
+        """Everything that should be sent to the device now."""
+        commands = self._flights.unsent = []
+        if self._closed:
+            commands.append(Close(tuple(self._closed)))
+            self._closed.clear()
+        if self._urgent_arrival:
+            self._urgent_arrival = False
+            self._batcher.prefill_next = True
+            if self._flights.num_steps and not self._withdrawing:
+                self._withdrawing = True
+                commands.append(Withdraw())
+        while not self._withdrawing and self._flights.num_steps < self._options.depth and self._plan_step():
+            pass
+        return commands
+
+    def apply(self, answer: Answer) -> None:
+        flight = self._flights.land()
+        if isinstance(flight.command, Copy):
+            assert flight.swapped is not None
+            flight.swapped.complete = True
+            return
+        assert isinstance(answer, StepResult)
+        for result in answer.rows:
+            residency = self._opened.get(result.residency_id)
+            if residency is not None and residency.alive:
+                self._advance(residency, result)
+        if answer.rows:
+            self._account(flight.command, flight.work, answer)
+        if self._withdrawing and not self._flights.num_steps:
+            self._withdrawing = False
+            for resident in self.roster.residents:
+                resident.planned = resident.computed
+
+    def reset(self) -> None:
+        """The device is dead, and all KV with it. Every resident queues again, from its transcript."""
+        self._flights.abandon()
+        self._opened.clear()
+        self._closed.clear()
+        self._withdrawing = False
+        for resident in self.roster.residents:
+            if resident.alive:
+                self.roster.evict(resident)
+        self.swap.forget()
+        self.pool.forget()
+
+    def _plan_step(self) -> bool:
+        # Until a victim has queued again, those ranked after it could take its place.
+        if self.roster.evicted or not self.roster.admit(self._batcher.max_num_prefill_tokens):
+            return False
+        draft = self._batcher.draft(self.roster.grow())
+        if not draft.rows:
+            return False
+        number = next(self._step_numbers)
+        rows, openings, leases = [], [], []
+        for residency, stop in draft.rows:
+            if residency.last_step is None:
+                self._opened[residency.id] = residency
+                openings.append(residency.opening)
+            rows.append(Row(residency.id, residency.planned, stop, residency.lease.blocks))
+            leases.append(residency.lease)
+            residency.planned = stop
+            residency.last_step = number
+        self._flights.launch(Flight(Step(tuple(rows), tuple(openings)), leases, work=draft.work))
+        return True
+
+    def _advance(self, residency: Residency, result: RowResult) -> None:
+        if result.error is not None:
+            residency.ended = True
+            residency.deliver(result)
+            return
+        residency.computed = result.position
+        if residency.keys is not None:
+            while residency.num_published < result.position // self._options.block_size:
+                index = residency.num_published
+                self.pool.publish(residency.lease.blocks[index], residency.keys[index])
+                residency.num_published += 1
+        if result.token_id is not None:
+            residency.token_ids.append(result.token_id)
+            residency.ended = (
+                result.position == residency.stop or result.token_id in residency.opening.recipe.stop_token_ids
+            )
+        if result.token_id is not None or result.prompt_logprobs:
+            residency.deliver(result)
+
+    def _account(self, step: Step, work: float, result: StepResult) -> None:
+        rows = step.rows
+        if len(result.rows) == len(rows):
+            self._costs.observe(work, result.duration_s)
+        else:
+            computed = {row.residency_id for row in result.rows}
+            rows = tuple(row for row in rows if row.residency_id in computed)
+        self._emit(Stepped(len(rows), sum([row.stop - row.start for row in rows]), result.duration_s))

@@ -1,0 +1,90 @@
+"""What the planner knows about a choice: a ticket for its whole life, and a residency for each stay."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import attrs
+
+from creche.engine.device.protocol import Opening, RowResult
+from creche.engine.memory.lease import Lease
+from creche.engine.memory.prefix import PrefixKeys
+
+
+class Scope(Protocol):
+    """The part of `trio.CancelScope` that the core needs."""
+
+    @property
+    def cancel_called(self) -> bool: ...
+
+    def cancel(self) -> None: ...
+
+
+@attrs.define(eq=False)
+class Swapped:
+    """A choice's first `num_tokens` of KV, in the swap space."""
+
+    lease: Lease
+    num_tokens: int
+    complete: bool = False
+
+
+@attrs.define(eq=False)
+class Ticket:
+    request_id: str
+    rank: tuple[float, int]  # fixed on arrival; the lowest goes first, and the second part breaks ties
+    priority: int
+    salt: bytes | None  # None keeps its blocks out of the prefix cache
+    request_scope: Scope
+    swapped: Swapped | None = None
+    num_cached_tokens: int | None = None  # found in the cache when it was first admitted
+    num_preemptions: int = 0
+
+    def outranks(self, other: "Ticket") -> bool:
+        """Ranked before and more urgent: only then may it take the other's place, so no two take turns."""
+        return self.priority < other.priority and self.rank < other.rank
+
+
+@attrs.define(eq=False)
+class Residency:
+    """One stay on the device, from joining the queue to leaving by any route. It is never reused."""
+
+    ticket: Ticket
+    opening: Opening
+    scope: Scope
+    lease: Lease
+    deliver: Callable[[RowResult], None]
+    token_ids: list[int]
+    keys: PrefixKeys | None
+    id: int
+    prefill_stop: int  # positions before this have known tokens, and may be computed many at a time
+    stop: int  # no position from this on is ever computed: the last token sampled is not fed back
+    computed: int = 0  # positions that the device has confirmed
+    planned: int = 0  # positions in the steps sent so far
+    num_published: int = 0  # blocks
+    last_step: int | None = None  # the number of the last step that it was in
+    ended: bool = False  # it has finished, failed or left
+
+    @property
+    def alive(self) -> bool:
+        """A cancelled scope counts at once, before its task has had a turn to leave."""
+        return not (self.ended or self.scope.cancel_called or self.ticket.request_scope.cancel_called)
+
+    @property
+    def in_prefill(self) -> bool:
+        return self.planned < self.prefill_stop
+
+    @property
+    def scores_prompt(self) -> bool:
+        first, stop = self.opening.unscored
+        return first < stop
+
+    @property
+    def num_reusable_tokens(self) -> int:
+        """How many leading positions need no logits, so that their KV may come from elsewhere."""
+        return (self.opening.unscored[0] if self.scores_prompt else self.prefill_stop) - 1
+
+    def num_sampled(self, start: int, stop: int) -> int:
+        """How many of these positions need logits."""
+        if stop > self.prefill_stop or self.scores_prompt:
+            return stop - start
+        return int(stop == self.prefill_stop)

@@ -1,0 +1,162 @@
+"""Who holds a slot and blocks, and who waits: admission, growth and preemption, all in rank order.
+
+Preempting is only cancelling a scope. The victim's own task then leaves, which frees its blocks, and queues
+again. A resident takes blocks only from those ranked after it, so the first-ranked always advances.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+
+from creche.engine.events import Admitted, Observer, Preempted
+from creche.engine.memory.pool import BlockPool, Forecast
+from creche.engine.options import Options
+from creche.engine.scheduling.flights import Flights
+from creche.engine.scheduling.residency import Residency
+from creche.engine.scheduling.swap import SwapSpace
+
+
+def _rank(residency: Residency) -> tuple[float, int]:
+    return residency.ticket.rank
+
+
+class Roster:
+    def __init__(
+        self, options: Options, pool: BlockPool, swap: SwapSpace, flights: Flights, emit: Observer
+    ) -> None:
+        self._block_size = options.block_size
+        self._num_slots = options.num_slots
+        self._pool = pool
+        self._swap = swap
+        self._flights = flights
+        self._emit = emit
+        self.waiting: list[Residency] = []
+        self.residents: list[Residency] = []
+        self.evicted: list[Residency] = []  # cancelled by us, and yet to leave
+
+    def join(self, residency: Residency) -> None:
+        insort(self.waiting, residency, key=_rank)
+
+    def leave(self, residency: Residency) -> None:
+        ranks = self.residents if residency.lease.blocks else self.waiting
+        assert ranks.pop(bisect_left(ranks, _rank(residency), key=_rank)) is residency
+        if residency in self.evicted:
+            self.evicted.remove(residency)
+
+    def evict(self, residency: Residency) -> None:
+        self.evicted.append(residency)
+        residency.scope.cancel()
+
+    def admit(self, max_num_prefill_tokens: float) -> bool:
+        """Admit waiters in order, up to the first that does not fit.
+
+        Returns False if room is on its way for an urgent one. No step may be sent until it has arrived.
+        """
+        num_following = 0
+        index = 0
+        while index < len(self.waiting):
+            waiter = self.waiting[index]
+            if not waiter.alive:
+                index += 1
+                continue
+            slots_short = len(self.residents) + num_following + 1 - self._num_slots
+            if slots_short > 0 and not any(waiter.ticket.outranks(r.ticket) for r in self.residents):
+                break
+            ahead = self.residents[: bisect_left(self.residents, _rank(waiter), key=_rank)]
+            prompts = [r for r in ahead if r.computed < r.prefill_stop and r.alive]
+            # Blocks that no step can use yet would only be kept from others.
+            backlog = sum(
+                r.prefill_stop - r.planned
+                for r in prompts
+                if r.in_prefill and r.ticket.priority <= waiter.ticket.priority
+            )
+            if backlog >= max_num_prefill_tokens:
+                break
+            if waiter.ticket.swapped is not None and not waiter.ticket.swapped.complete:
+                break
+            hits = self._find_cached(waiter)
+            if self._can_follow(waiter, len(hits), prompts):
+                num_following += 1  # it keeps its slot, which also bounds this loop
+                index += 1
+                continue
+            num_new = self._num_blocks(waiter.prefill_stop) - len(hits)
+            # Leave a block for each resident that could otherwise preempt the newcomer at once.
+            num_needed = num_new + sum(len(r.lease.blocks) * self._block_size < r.stop for r in ahead)
+            if slots_short > 0 or Forecast(self._pool, hits).num_available < num_needed:
+                outranked = [r for r in self.residents if waiter.ticket.outranks(r.ticket)]
+                return not (outranked and self._make_room(outranked, num_needed, slots_short, hits))
+            self._grant(self.waiting.pop(index), hits, num_new)
+        return True
+
+    def grow(self) -> list[Residency]:
+        """Give a block to each resident that has filled its last, and return those that can advance."""
+        ready = []
+        num_short = 0
+        for index, resident in enumerate(self.residents):
+            if resident.planned >= resident.stop or not resident.alive:
+                continue
+            if resident.planned < len(resident.lease.blocks) * self._block_size:
+                ready.append(resident)
+            elif self._pool.num_available:
+                resident.lease.extend(1)
+                ready.append(resident)
+            elif resident.planned == resident.computed:  # look-ahead waits: the block may never be needed
+                num_short += 1
+                self._make_room(self.residents[index + 1 :], num_short)
+        return ready
+
+    def _find_cached(self, waiter: Residency) -> list[int]:
+        if (keys := waiter.keys) is None:
+            return []
+        return self._pool.find(keys[i] for i in range(waiter.num_reusable_tokens // self._block_size))
+
+    def _can_follow(self, waiter: Residency, index: int, prompts: Sequence[Residency]) -> bool:
+        """Whether a resident at least as urgent is about to publish the next block that the waiter needs."""
+        stop = (index + 1) * self._block_size
+        if waiter.keys is None or waiter.num_reusable_tokens < stop:
+            return False
+        return any(
+            leader.keys is not None
+            and leader.computed < stop <= leader.prefill_stop
+            and leader.ticket.priority <= waiter.ticket.priority
+            and leader.keys[index] == waiter.keys[index]
+            for leader in prompts
+        )
+
+    def _grant(self, waiter: Residency, hits: Sequence[int], num_new: int) -> None:
+        ticket = waiter.ticket
+        waiter.lease.extend(num_new, shared=hits)
+        waiter.num_published = len(hits)
+        waiter.computed = num_cached = len(hits) * self._block_size
+        num_restored = self._swap.restore(waiter)
+        waiter.planned = waiter.computed = num_cached + num_restored
+        if ticket.num_cached_tokens is None:
+            ticket.num_cached_tokens = num_cached
+        insort(self.residents, waiter, key=_rank)
+        self._emit(Admitted(ticket.request_id, waiter.prefill_stop, num_cached, num_restored))
+
+    def _make_room(
+        self, candidates: Sequence[Residency], num_blocks: int, num_slots: int = 0, wanted: Sequence[int] = ()
+    ) -> bool:
+        """Preempt the fewest candidates, last first, that make this much room. If all would not, none."""
+        forecast = Forecast(self._pool, wanted)
+        leaving = [r.lease for r in self.residents if not r.alive]
+        num_slots -= len(leaving)
+        for lease in leaving + self._flights.closed_leases():
+            forecast.release(lease.blocks)
+
+        remaining = [r for r in candidates if r.alive]
+        victims: list[Residency] = []
+        while forecast.num_available < num_blocks or len(victims) < num_slots:
+            if not remaining:
+                return False
+            victims.append(remaining.pop())
+            forecast.release(victims[-1].lease.blocks)
+
+        for victim in victims:
+            victim.ticket.num_preemptions += 1
+            self._emit(Preempted(victim.ticket.request_id, self._swap.save(victim)))
+            self.evict(victim)
+        return True
+
+    def _num_blocks(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._block_size)

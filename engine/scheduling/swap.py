@@ -1,0 +1,55 @@
+"""The swap space: a second pool, in host memory, for the KV of preempted choices."""
+
+from creche.engine.device.protocol import Copy
+from creche.engine.memory.lease import Lease
+from creche.engine.memory.pool import BlockPool
+from creche.engine.scheduling.flights import Flight, Flights
+from creche.engine.scheduling.residency import Residency, Swapped, Ticket
+
+
+class SwapSpace:
+    def __init__(self, num_blocks: int, block_size: int, flights: Flights) -> None:
+        self.pool = BlockPool(num_blocks)
+        self._block_size = block_size
+        self._flights = flights
+        self._tickets: dict[Ticket, None] = {}  # those with KV here, in order
+
+    def save(self, residency: Residency) -> bool:
+        """Start copying the confirmed KV out, if there is any and it fits."""
+        num_blocks = -(-residency.computed // self._block_size)
+        if not 0 < num_blocks <= self.pool.num_available:
+            return False
+        swapped = residency.ticket.swapped = Swapped(Lease(self.pool), residency.computed)
+        swapped.lease.extend(num_blocks)
+        self._tickets[residency.ticket] = None
+        copy = Copy(True, residency.lease.blocks[:num_blocks], swapped.lease.blocks)
+        self._flights.launch(Flight(copy, [residency.lease], swapped))
+        return True
+
+    def restore(self, residency: Residency) -> int:
+        """Start copying back what the cache did not supply, and return how many tokens that is.
+
+        The residency's rows follow the copy through the device's queue, so they need not wait for it here.
+        """
+        swapped = residency.ticket.swapped
+        if swapped is None:
+            return 0
+        assert swapped.complete
+        # A token that was sampled but never reached the transcript is computed again.
+        stop = max(min(swapped.num_tokens, residency.num_reusable_tokens), residency.computed)
+        if num_tokens := stop - residency.computed:
+            blocks = slice(residency.computed // self._block_size, -(-stop // self._block_size))
+            copy = Copy(False, swapped.lease.blocks[blocks], residency.lease.blocks[blocks])
+            self._flights.launch(Flight(copy, [residency.lease], swapped))
+        self.drop(residency.ticket)
+        return num_tokens
+
+    def drop(self, ticket: Ticket) -> None:
+        if ticket.swapped is not None:
+            ticket.swapped.lease.close()
+            ticket.swapped = None
+            del self._tickets[ticket]
+
+    def forget(self) -> None:
+        for ticket in list(self._tickets):
+            self.drop(ticket)

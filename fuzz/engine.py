@@ -1,0 +1,49 @@
+"""The real engine, assembled around a simulated device."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, TypeVar
+
+import trio
+
+from creche.engine.api import Engine
+from creche.engine.device.protocol import Device
+from creche.engine.models.config import GenerationConfig
+from creche.engine.startup import Parts, assemble, parse_options
+from creche.fuzz.device import SimulatedHardware
+from creche.fuzz.model import VOCAB_SIZE, ByteTokenizer
+
+CONTEXT_LENGTH = 4096
+Value = TypeVar("Value")
+Wrap = Callable[[Device], Device]
+
+
+def open_simulated_engine(
+    hardware: SimulatedHardware | None = None, *, wrap: Wrap = lambda device: device, **options: Any
+) -> AbstractAsyncContextManager[Engine]:
+    """Like `open_engine`. It uses no thread or process, so it runs under `trio.testing.MockClock`.
+
+    `wrap` is given each device that starts, and returns the one that the engine talks to.
+    """
+    parsed = parse_options(options)
+
+    @asynccontextmanager
+    async def open_device() -> AsyncIterator[Device]:
+        async with (hardware or SimulatedHardware()).open_device(parsed) as device:
+            yield wrap(device)
+
+    parts = Parts(
+        "simulated",
+        VOCAB_SIZE,
+        CONTEXT_LENGTH,
+        GenerationConfig(),
+        open_device,
+        load_tokenizer=lambda: _inline(ByteTokenizer),
+        offload=_inline,
+    )
+    return assemble(parts, parsed)
+
+
+async def _inline(work: Callable[[], Value]) -> Value:
+    await trio.lowlevel.checkpoint()
+    return work()

@@ -1,0 +1,60 @@
+"""A toy model in which every wrong KV entry shows, and a tokenizer whose tokens are bytes.
+
+The entry for a position hashes its token with the entry before it, as real KV depends on the whole prefix.
+The next token hashes every entry. Python's hash of a tuple of integers is the same in every process.
+"""
+
+from collections.abc import Sequence
+
+from creche.engine.device.protocol import Logprob, Recipe
+from creche.engine.requests.prompts import Chat, plain_messages
+
+EOS = 256
+VOCAB_SIZE = 257
+EOS_ODDS = 150  # one token in this many
+ALPHABET = b"abcdefghijklmnopqrstuvwxyz    .\xc3\xa9"  # the last two make an accented e, or else bad UTF-8
+
+
+def entry(token_id: int, previous: int) -> int:
+    return hash((token_id, previous))
+
+
+def next_token(entries: Sequence[int], recipe: Recipe) -> int:
+    noise = (recipe.seed, recipe.choice) if recipe.temperature else ()
+    state = hash((hash(tuple(entries)), *noise)) >> 8
+    return EOS if state % EOS_ODDS == 0 else ALPHABET[state // EOS_ODDS % len(ALPHABET)]
+
+
+def score(entries: Sequence[int], token_id: int, num_top: int) -> Logprob:
+    logprob = -(hash((hash(tuple(entries)), token_id)) % 4096) / 512
+    return Logprob(token_id, logprob, tuple((ALPHABET[i], -8.0 - i) for i in range(num_top)))
+
+
+def solo_tokens(prompt: Sequence[int], recipe: Recipe) -> list[int]:
+    """The right answer, worked out with no engine, blocks or steps."""
+    entries: list[int] = []
+    for token_id in prompt:
+        entries.append(entry(token_id, entries[-1] if entries else 0))
+    output: list[int] = []
+    while len(entries) < recipe.max_length and not (output and output[-1] in recipe.stop_token_ids):
+        output.append(next_token(entries, recipe))
+        entries.append(entry(output[-1], entries[-1]))
+    return output
+
+
+class ByteTokenizer:
+    eos_token_ids = (EOS,)
+    max_token_length = 1
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return list(text.encode())
+
+    def render(self, chat: Chat) -> str:
+        turns = [f"{message['role']}: {message['content']}\n" for message in plain_messages(chat.messages)]
+        return "".join(turns) + ("assistant: " if chat.add_generation_prompt else "")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return b"<eos>" if token_id == EOS else bytes([token_id])
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id == EOS

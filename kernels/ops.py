@@ -1,0 +1,97 @@
+"""The ops that a model is written in, and that every back end provides.
+
+Activations are contiguous fp32 tensors with one line per token. Ops write into `out` and allocate nothing
+that outlives them, so a sequence of them can be recorded once and replayed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import attrs
+import torch
+from torch import Tensor
+
+
+@attrs.frozen(eq=False)
+class Matrix:
+    """A weight of shape [num_outputs, num_inputs], in the layout of the back end that packed it."""
+
+    data: Tensor
+    num_outputs: int
+    num_inputs: int
+
+
+@attrs.frozen(eq=False)
+class Batch:
+    """The tokens of one step, as int32. A row's tokens are adjacent, at consecutive positions."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    table_starts: Tensor  # [tokens]: where the block table of the token's row begins in `tables`
+    tables: Tensor  # the rows' block tables, end to end
+
+    def first(self, num_tokens: int) -> "Batch":
+        n = num_tokens
+        return Batch(self.token_ids[:n], self.positions[:n], self.table_starts[:n], self.tables)
+
+
+@attrs.frozen
+class Draw:
+    """How to pick one token. Temperature applies first, then top-k, top-p and min-p; ties are all kept."""
+
+    temperature: float  # 0 takes the first of the largest logits
+    top_k: int  # 0 is off
+    top_p: float
+    min_p: float
+    uniform: float  # in [0, 1): the point to take on the kept tokens' distribution, in order of id
+
+
+class Ops(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def start_threads(self) -> None:
+        """Ops run on the calling thread alone until this is called, so that the process can fork first."""
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Long-lived memory, which costs nothing until it is touched."""
+
+    def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The type in which a weight of `dtype` is kept."""
+
+    def pack(self, weight: Tensor) -> Matrix: ...
+
+    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix: ...
+
+    def record(self, calls: Callable[[], None]) -> Callable[[], None]:
+        """A function that does what `calls` does, which is to call ops on tensors that stay in place."""
+
+    def embed(self, out: Tensor, table: Matrix, token_ids: Tensor) -> None: ...
+
+    def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None: ...
+
+    def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        """out = x @ matrix.T"""
+
+    def add_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        """out += x @ matrix.T"""
+
+    def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        """out = silu(x @ gate.T) * (x @ up.T)"""
+
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: Tensor, batch: Batch) -> None:
+        """Rotate the queries and keys in place, and write the keys and values to the cache.
+
+        qkv: [tokens, (heads + 2 * kv_heads) * head_dim]
+        rotations: [positions, head_dim], cosines and then sines
+        cache: [2, blocks, kv_heads, block_size, head_dim]; the back end may reorder the last two axes
+        """
+
+    def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch) -> None:
+        """Causal attention of each token over its row's cache. out: [tokens, heads * head_dim]"""
+
+    def log_normalizers(self, logits: Tensor) -> list[float]:
+        """Each line's log-sum-exp, which is not finite if the line holds NaN or +inf."""
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
+        """A token for each line, or None where its logits describe no distribution."""

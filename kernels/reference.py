@@ -1,0 +1,105 @@
+"""The ops in plain torch: the definition that other back ends are tested against.
+
+torch's products change in their last bits with the batch, so this back end is not batch-invariant.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from creche.kernels.ops import Batch, Draw, Matrix
+
+
+class ReferenceOps:
+    name = "reference"
+
+    def __init__(self, num_threads: int = 1) -> None:
+        self._num_threads = num_threads
+
+    def start_threads(self) -> None:
+        torch.set_num_threads(self._num_threads)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(tuple(shape), dtype=dtype)
+
+    def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32  # torch's 16-bit products are very slow on most CPUs
+
+    def pack(self, weight: Tensor) -> Matrix:
+        return Matrix(weight.to(torch.float32, copy=True), weight.shape[0], weight.shape[1])
+
+    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+        return Matrix(torch.cat([gate, up]).float(), gate.shape[0], gate.shape[1])
+
+    def record(self, calls: Callable[[], None]) -> Callable[[], None]:
+        return calls
+
+    def embed(self, out: Tensor, table: Matrix, token_ids: Tensor) -> None:
+        out.copy_(table.data[token_ids])
+
+    def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+        out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight)
+
+    def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        torch.mm(x, matrix.data.T, out=out)
+
+    def add_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        out.add_(x @ matrix.data.T)
+
+    def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        gate, up = (x @ matrix.data.T).chunk(2, dim=-1)
+        out.copy_(functional.silu(gate) * up)
+
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: Tensor, batch: Batch) -> None:
+        _, _, num_kv_heads, block_size, head_dim = cache.shape
+        heads = qkv.view(len(qkv), -1, head_dim)
+        cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
+        low, high = heads[:, :-num_kv_heads].chunk(2, dim=-1)
+        heads[:, :-num_kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+        blocks = batch.tables[batch.table_starts + batch.positions // block_size]
+        offsets = batch.positions % block_size
+        cache[0][blocks, :, offsets] = heads[:, -2 * num_kv_heads : -num_kv_heads].to(cache.dtype)
+        cache[1][blocks, :, offsets] = heads[:, -num_kv_heads:].to(cache.dtype)
+
+    def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch) -> None:
+        block_size, head_dim = cache.shape[-2:]
+        table_starts, counts = batch.table_starts.unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call]
+        first = 0
+        for table_start, count in zip(table_starts.tolist(), counts.tolist(), strict=True):
+            row = slice(first, first + count)
+            first += count
+            context = torch.arange(int(batch.positions[row][-1]) + 1)
+            blocks = batch.tables[table_start + context // block_size]
+            keys, values = (half[blocks, :, context % block_size].float().transpose(0, 1) for half in cache)
+            queries = qkv[row, : out.shape[1]].view(count, -1, head_dim).transpose(0, 1)
+            visible = context <= batch.positions[row, None]
+            attended = functional.scaled_dot_product_attention(
+                queries[None], keys[None], values[None], visible, enable_gqa=True
+            )
+            out[row] = attended[0].transpose(0, 1).flatten(1)
+
+    def log_normalizers(self, logits: Tensor) -> list[float]:
+        return logits.logsumexp(-1).tolist()
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
+        return [_sample(line, draw) for line, draw in zip(logits, draws, strict=True)]
+
+
+def _sample(logits: Tensor, draw: Draw) -> int | None:
+    if not logits.max().isfinite():
+        return None
+    if draw.temperature == 0:
+        return int(logits.argmax())
+    weights = ((logits.double() - logits.max()) / draw.temperature).exp()
+    if 0 < draw.top_k < len(logits):
+        weights[logits < logits.topk(draw.top_k).values[-1]] = 0
+    if draw.top_p < 1:
+        ranked, order = logits.sort(descending=True)
+        mass = weights[order].cumsum(0)
+        weights[logits < ranked[torch.searchsorted(mass, draw.top_p * mass[-1])]] = 0
+    weights[weights < draw.min_p] = 0
+    mass = weights.cumsum(0)
+    return int(torch.searchsorted(mass, draw.uniform * mass[-1], right=True))
