@@ -18,7 +18,8 @@ from creche.engine.errors import (
     InvalidRequestError,
     OverloadedError,
 )
-from creche.engine.events import Observer, Observers
+from creche.engine.events import Observer
+from creche.engine.observers import Observers
 from creche.engine.options import Options
 from creche.engine.requests.door import Door, Order, Request, Terms
 from creche.engine.requests.life import Life

@@ -1,12 +1,8 @@
 """What the engine tells its observers. Events are values, and hold no prompt text."""
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import attrs
-
-log = logging.getLogger(__name__)
 
 
 @attrs.frozen
@@ -55,24 +51,3 @@ class Ended:
 
 Event = Admitted | Preempted | Stepped | Generated | Ended
 Observer = Callable[[Event], None]
-
-
-class Observers:
-    def __init__(self) -> None:
-        self._observers: list[Observer] = []
-
-    @contextmanager
-    def add(self, observer: Observer) -> Iterator[None]:
-        self._observers = [*self._observers, observer]
-        try:
-            yield
-        finally:
-            self._observers = self._observers.copy()  # `emit` may be walking the old list
-            self._observers.remove(observer)
-
-    def emit(self, event: Event) -> None:
-        for observer in self._observers:
-            try:
-                observer(event)
-            except Exception:
-                log.exception("an observer failed on %r", event)

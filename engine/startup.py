@@ -17,9 +17,9 @@ from creche.engine.device.process import LOADER_COMMAND, Workers
 from creche.engine.device.protocol import DeviceLostError, OpenDevice
 from creche.engine.device.wire import Load
 from creche.engine.errors import StartupError
-from creche.engine.events import Observers
 from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.models.config import GenerationConfig
+from creche.engine.observers import Observers
 from creche.engine.options import Options
 from creche.engine.requests.door import Door
 from creche.engine.requests.tokenizer import HubTokenizer, Tokenizer

@@ -57,11 +57,12 @@ def find_checkpoint(model: str, options: Options) -> Checkpoint:
 def _download(model: str, options: Options, patterns: list[str]) -> Path:
     import huggingface_hub  # slow to import, and a folder does not need it
     from huggingface_hub import errors
-    from tqdm import tqdm
+    from tqdm.auto import tqdm
 
     class NoBar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"disable": True})
+            kwargs["disable"] = True
+            super().__init__(*args, **kwargs)
 
     try:
         folder = huggingface_hub.snapshot_download(

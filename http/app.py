@@ -1,0 +1,135 @@
+"""The routes."""
+
+import reprlib
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
+from typing import Any, TypeVar, cast
+
+import msgspec
+import trio
+from hypercorn.typing import ASGISendCallable
+from quart import Request, Response, request
+from quart_trio import QuartTrio
+from quart_trio.asgi import TrioASGIHTTPConnection
+from quart_trio.wrappers import TrioResponse
+from werkzeug.exceptions import RequestEntityTooLarge, RequestTimeout
+
+import creche
+from creche.http.bodies import ChatBody, CompletionBody, parse_body
+from creche.http.errors import ApiError, api_error
+from creche.http.replies import ChatReply, CompletionReply, Reply
+from creche.http.service import Service
+
+EXITS = "creche.exits"
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+GenerationBody = TypeVar("GenerationBody", ChatBody, CompletionBody)
+
+
+class _Exchange(TrioASGIHTTPConnection):
+    """Gives each handler an exit stack that lasts until its response has been sent or cancelled.
+
+    A handler can then enter a stream, and refuse with a status if that fails, and the same task leaves it.
+    """
+
+    async def handle_request(self, nursery: trio.Nursery, request: Request, send: ASGISendCallable) -> None:  # type: ignore[override]
+        async with AsyncExitStack() as exits:
+            cast(dict[str, Any], request.scope)[EXITS] = exits
+            await super().handle_request(nursery, request, send)
+
+
+def create_app(service: Service) -> QuartTrio:
+    options = service.options
+    app = QuartTrio(__name__, static_folder=None)
+    app.asgi_http_class = _Exchange
+    app.url_map.merge_slashes = False  # which would answer with a redirect
+    app.config.update(
+        MAX_CONTENT_LENGTH=options.max_body_bytes, BODY_TIMEOUT=options.read_timeout, RESPONSE_TIMEOUT=None
+    )
+    created = int(time.time())
+
+    @app.before_request
+    async def read_body() -> None:
+        """Even for a 404, since a connection with an unread body cannot be used again."""
+        close = {"Connection": "close"}
+        try:
+            await request.get_data()
+        except RequestEntityTooLarge:
+            limit = f"{options.max_body_bytes} bytes (--max-body-bytes)"
+            raise ApiError(413, f"the request body is larger than {limit}", headers=close) from None
+        except RequestTimeout:
+            raise ApiError(
+                408, f"the body took over {options.read_timeout:g} s to arrive", headers=close
+            ) from None
+
+    @app.errorhandler(Exception)
+    async def refuse(error: Exception) -> Response:
+        refusal = api_error(error)
+        return json_response(refusal.body(), refusal.status, refusal.headers)
+
+    @app.post("/v1/completions")
+    async def completions() -> Response:
+        return await _generate(service, CompletionBody, CompletionReply, "cmpl")
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions() -> Response:
+        return await _generate(service, ChatBody, ChatReply, "chatcmpl")
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        engine = await service.loaded_engine()
+        card = {"id": service.model_name, "object": "model", "created": created, "owned_by": "creche"}
+        details = {"root": engine.model, "max_model_len": engine.max_model_len}
+        return json_response({"object": "list", "data": [card | details]})
+
+    @app.get("/health")
+    async def health() -> Response:
+        return TrioResponse(b"")
+
+    @app.get("/status")
+    async def status() -> Response:
+        return json_response((await service.loaded_engine()).status())
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = service.metrics.render(service.engine.status() if service.engine else None)
+        return TrioResponse(text, content_type="text/plain; version=0.0.4; charset=utf-8")
+
+    return app
+
+
+async def _generate(
+    service: Service,
+    kind: type[GenerationBody],
+    make_reply: Callable[[GenerationBody, str, creche.Engine, creche.Stream], Reply],
+    id_prefix: str,
+) -> Response:
+    exits: AsyncExitStack = cast(dict[str, Any], request.scope)[EXITS]
+    exits.enter_context(service.replying())
+    body = parse_body(await request.body, kind)
+    if body.model and body.model != service.model_name:
+        message = f"the model {reprlib.repr(body.model)} does not exist; this server has {service.model_name!r}"
+        raise ApiError(404, message, "model", "model_not_found")
+
+    engine = await service.loaded_engine()
+    stream = await exits.enter_async_context(
+        engine.stream(
+            body.prompts(),
+            body.sampling(),
+            priority=body.priority,
+            timeout=body.timeout,
+            request_id=body.request_id or f"{id_prefix}-{uuid.uuid4().hex}",
+            cache_salt=body.cache_salt,
+        )
+    )
+    reply = make_reply(body, service.model_name, engine, stream)
+    if body.stream:
+        return TrioResponse(reply.events(), content_type="text/event-stream", headers=STREAM_HEADERS)
+    return json_response(await reply.whole())
+
+
+def json_response(payload: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return TrioResponse(
+        msgspec.json.encode(payload), status, dict(headers or {}), content_type="application/json"
+    )

@@ -1,0 +1,192 @@
+"""One HTTP/1.1 connection: hypercorn's protocol, on I/O of our own.
+
+The connection is one cancel scope. The client's close, a stalled write and an idle timeout all cancel it,
+and with it the handler and its request. hypercorn's `TCPServer` is not used, since it writes inside a shield
+with no deadline, stops reading while a pipelined request waits, and switches to HTTP/2 when asked.
+"""
+
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, cast
+
+import h11
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.events import Closed, Event, RawData, Updated
+from hypercorn.protocol.h11 import H11Protocol
+from hypercorn.trio.task_group import TaskGroup
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ASGIFramework, ConnectionState
+
+from creche.http.options import ServerOptions
+
+log = logging.getLogger(__name__)
+
+PIECE_BYTES = 1 << 16
+MAX_HEAD_BYTES = 1 << 16
+MAX_PIPELINED_BYTES = 1 << 20
+LINGER_S = 5.0
+GONE = (trio.BrokenResourceError, trio.ClosedResourceError)
+
+
+def _configure() -> Config:
+    config = Config()
+    config.errorlog = log
+    config.include_server_header = False
+    config.keep_alive_max_requests = 2**63
+    # Quart empties this queue as it fills, and bounds the body. If it has failed instead, a full queue
+    # would block hypercorn for ever, short of closing the connection.
+    config.max_app_queue_size = 2**63
+    return config
+
+
+CONFIG = _configure()
+
+
+class Connection:
+    def __init__(self, app: ASGIFramework, stream: trio.abc.Stream, options: ServerOptions) -> None:
+        self._app = app
+        self._stream = stream
+        self._options = options
+        self._scope = trio.CancelScope()
+        self._writing = trio.Lock()
+        self._lingers = False
+
+    async def serve(self) -> None:
+        try:
+            with self._scope:
+                self._scope.deadline = trio.current_time() + self._options.read_timeout
+                async with TaskGroup() as tasks:
+                    protocol = _Http1(self._app, tasks, self._send, self._receive, self._options)
+                    while True:
+                        await protocol.handle(RawData(await self._receive()))
+            if self._lingers:
+                await self._linger()
+        finally:
+            await trio.aclose_forcefully(self._stream)
+
+    async def _receive(self) -> bytes:
+        """Some bytes. If the client has closed instead, this cancels the connection."""
+        with suppress(*GONE):
+            if data := await self._stream.receive_some(PIECE_BYTES):
+                return bytes(data)
+        self._scope.cancel()
+        return await trio.sleep_forever()
+
+    async def _send(self, event: Event) -> None:
+        if isinstance(event, RawData):
+            await self._write(event.data)
+        elif isinstance(event, Updated):
+            idle_until = trio.current_time() + self._options.read_timeout
+            self._scope.deadline = idle_until if event.idle else math.inf
+        elif isinstance(event, Closed) and not self._scope.cancel_called:
+            self._lingers = True
+            self._scope.cancel()
+
+    async def _write(self, data: bytes) -> None:
+        try:
+            self._writing.acquire_nowait()  # nearly always free, and this saves a turn of the event loop
+        except trio.WouldBlock:
+            await self._writing.acquire()
+        try:
+            for start in range(0, len(data), PIECE_BYTES):
+                with trio.fail_after(self._options.write_timeout):
+                    await self._stream.send_all(data[start : start + PIECE_BYTES])
+        except (*GONE, trio.TooSlowError):
+            self._scope.cancel()
+            await trio.lowlevel.checkpoint()
+        finally:
+            self._writing.release()
+
+    async def _linger(self) -> None:
+        """Read what the client is still sending. Closing on unread bytes would reset it before it saw why."""
+        stream = self._stream.transport_stream if isinstance(self._stream, trio.SSLStream) else self._stream
+        with trio.move_on_after(LINGER_S), suppress(*GONE):
+            if isinstance(stream, trio.abc.HalfCloseableStream):
+                await stream.send_eof()
+            while await stream.receive_some(PIECE_BYTES):
+                pass
+
+
+class _Http1(H11Protocol):
+    """Answers every request as HTTP/1.1, whatever it offers to upgrade to."""
+
+    def __init__(
+        self,
+        app: ASGIFramework,
+        tasks: TaskGroup,
+        send: Callable[[Event], Awaitable[None]],
+        receive: Callable[[], Awaitable[bytes]],
+        options: ServerOptions,
+    ) -> None:
+        context = cast(Any, WorkerContext(max_requests=None))
+        tls = options.ssl_certfile is not None
+        super().__init__(ASGIWrapper(app), CONFIG, context, tasks, ConnectionState({}), tls, None, None, send)
+        self.connection = parser = _Parser()
+        self.can_read = _ReadAhead(parser, receive, send)
+
+    async def _check_protocol(self, event: h11.Request) -> None:
+        pass
+
+    async def _create_stream(self, request: h11.Request) -> None:
+        headers = [(name, value) for name, value in request.headers if name != b"upgrade"]
+        if len(headers) < len(request.headers):
+            method, target, version = request.method, request.target, request.http_version
+            request = h11.Request(method=method, target=target, headers=headers, http_version=version)
+        await super()._create_stream(request)
+
+
+class _Parser(h11.Connection):
+    """h11, except that a stray line break after a request is not an error."""
+
+    def __init__(self) -> None:
+        super().__init__(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
+
+    def next_event(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
+        if self.their_state is h11.MUST_CLOSE:
+            return h11.PAUSED
+        if self.their_state is h11.IDLE:
+            waiting = self.trailing_data[0]
+            if num_blank := len(waiting) - len(waiting.lstrip(b"\r\n")):
+                self._receive_buffer.maybe_extract_at_most(num_blank)
+        return super().next_event()
+
+
+class _ReadAhead:
+    """Stands in for the event that hypercorn waits on while bytes are queued behind a running request.
+
+    It keeps reading meanwhile, so a hang-up is seen at once, over TLS and on any platform too.
+    """
+
+    def __init__(
+        self,
+        parser: h11.Connection,
+        receive: Callable[[], Awaitable[bytes]],
+        send: Callable[[Event], Awaitable[None]],
+    ) -> None:
+        self._parser = parser
+        self._receive = receive
+        self._send = send
+        self._paused = trio.CancelScope()
+
+    async def clear(self) -> None:
+        self._paused = trio.CancelScope()
+
+    async def set(self) -> None:
+        self._paused.cancel()
+
+    def is_set(self) -> bool:
+        return self._paused.cancel_called
+
+    async def wait(self) -> None:
+        num_bytes = len(self._parser.trailing_data[0])
+        with self._paused:
+            while num_bytes <= MAX_PIPELINED_BYTES:
+                data = await self._receive()
+                self._parser.receive_data(data)
+                num_bytes += len(data)
+            await self._send(Closed())
+        await trio.lowlevel.checkpoint()

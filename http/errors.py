@@ -1,0 +1,48 @@
+"""Errors in OpenAI's shape, and the status that each of the engine's errors gets."""
+
+import logging
+from collections.abc import Mapping
+
+import attrs
+from werkzeug.exceptions import HTTPException
+
+import creche
+
+log = logging.getLogger(__name__)
+
+RETRY_SOON = {"Retry-After": "1"}
+
+
+@attrs.frozen
+class ApiError(Exception):
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    headers: Mapping[str, str] = attrs.Factory(dict)
+
+    def body(self) -> object:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case creche.InvalidRequestError():
+            too_long = "maximum context length" in str(error)
+            return ApiError(400, str(error), error.param, "context_length_exceeded" if too_long else None)
+        case creche.OverloadedError():
+            return ApiError(503, str(error), code="overloaded", headers=RETRY_SOON)
+        case creche.EngineStoppedError():
+            return ApiError(503, str(error), code="stopped", headers=RETRY_SOON)
+        case creche.DeadlineError():
+            return ApiError(504, str(error), code="timeout")
+        case creche.GenerationError():
+            return ApiError(500, str(error), code="generation_failed")
+        case HTTPException():
+            allow = {name: value for name, value in error.get_headers() if name == "Allow"}
+            return ApiError(error.code or 500, error.description or error.name, headers=allow)
+    log.error("a handler failed", exc_info=error)
+    return ApiError(500, "internal error; see the server's log")

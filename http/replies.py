@@ -1,0 +1,159 @@
+"""Replies in OpenAI's formats. The same code turns a piece of a stream, or a whole choice, into JSON."""
+
+import codecs
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import msgspec
+
+import creche
+from creche.http.bodies import Body, ChatBody, CompletionBody
+from creche.http.errors import api_error
+
+Json = dict[str, Any]
+DONE = b"data: [DONE]\n\n"
+
+
+class Reply(ABC):
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, body: Body, model: str, engine: creche.Engine, stream: creche.Stream) -> None:
+        self._usage_options = body.stream_options
+        self._token_bytes = engine.token_bytes
+        self._stream = stream
+        self._head = {"id": stream.id, "created": int(time.time()), "model": model}
+
+    @abstractmethod
+    def choice(self, delta: creche.Delta, *, streamed: bool) -> Json: ...
+
+    async def whole(self) -> Json:
+        result = await self._stream.result()
+        choices = [self.choice(choice, streamed=False) for choice in result.choices]
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+
+    async def events(self) -> AsyncIterator[bytes]:
+        """Holds no scope and needs no clean-up: the handler's task is what leaves the request."""
+        with_usage = self._usage_options.include_usage
+        try:
+            async for delta in self._stream:
+                continuous = with_usage and self._usage_options.continuous_usage_stats
+                yield self._chunk([self.choice(delta, streamed=True)], self._usage() if continuous else None)
+        except Exception as error:
+            yield _event(api_error(error).body()) + DONE
+        else:
+            yield (self._chunk([], self._usage()) if with_usage else b"") + DONE
+
+    def _chunk(self, choices: list[Json], usage: Json | None) -> bytes:
+        return _event({**self._head, "object": self.chunk_object, "choices": choices, "usage": usage})
+
+    def _usage(self) -> Json:
+        usage = self._stream.usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
+
+    def _spell(self, token_id: int) -> str:
+        """Part of a character is spelled as OpenAI does, so that different tokens stay different."""
+        data = self._token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class ChatReply(Reply):
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: ChatBody, model: str, engine: creche.Engine, stream: creche.Stream) -> None:
+        super().__init__(body, model, engine, stream)
+        self._with_logprobs = body.logprobs
+        self._begun: set[int] = set()
+
+    def choice(self, delta: creche.Delta, *, streamed: bool) -> Json:
+        message = {"content": delta.text}
+        if delta.index not in self._begun:
+            self._begun.add(delta.index)
+            message = {"role": "assistant", **message}
+        content = [
+            self._token(entry.token_id, entry.logprob)
+            | {"top_logprobs": [self._token(*top) for top in entry.top]}
+            for entry in delta.logprobs
+        ]
+        return {
+            "index": delta.index,
+            "delta" if streamed else "message": message,
+            "logprobs": {"content": content} if self._with_logprobs else None,
+            "finish_reason": delta.finish_reason,
+        }
+
+    def _token(self, token_id: int, logprob: float) -> Json:
+        return {"token": self._spell(token_id), "logprob": logprob, "bytes": list(self._token_bytes(token_id))}
+
+
+class _Offsets:
+    """Where each token of a choice begins, in characters."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self.next = 0
+
+    def advance(self, data: bytes) -> int:
+        offset = self.next
+        self.next += len(self._decoder.decode(data))
+        return offset
+
+
+class CompletionReply(Reply):
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionBody, model: str, engine: creche.Engine, stream: creche.Stream) -> None:
+        super().__init__(body, model, engine, stream)
+        self._body = body
+        self._prompts = body.prompts()
+        self._offsets: dict[int, _Offsets] = {}
+
+    def choice(self, delta: creche.Delta, *, streamed: bool) -> Json:
+        text, token_ids = delta.text, delta.token_ids
+        starts: list[int] = []
+        if (offsets := self._offsets.get(delta.index)) is None:
+            offsets = self._offsets[delta.index] = _Offsets()
+            if self._body.echo:
+                prompt_ids = self._stream.prompts[delta.index]
+                echoed, starts = self._echo(self._prompts[delta.index // self._body.n], prompt_ids)
+                text, token_ids, offsets.next = echoed + text, prompt_ids + token_ids, len(echoed)
+        logprobs = None
+        if self._body.logprobs is not None:
+            entries = [*delta.prompt_logprobs, *delta.logprobs]
+            logprobs = {
+                "tokens": [self._spell(token_id) for token_id in token_ids],
+                "token_logprobs": [entry and entry.logprob for entry in entries],
+                "top_logprobs": [entry and self._alternatives(entry) for entry in entries],
+                "text_offset": starts + [offsets.advance(self._token_bytes(t)) for t in delta.token_ids],
+            }
+        return {"index": delta.index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+
+    def _echo(self, prompt: object, token_ids: Sequence[int]) -> tuple[str, list[int]]:
+        """The prompt as it was sent, and where each of its tokens begins."""
+        pieces = [self._token_bytes(token_id) for token_id in token_ids]
+        decoded = b"".join(pieces).decode(errors="replace")
+        text = prompt.text if isinstance(prompt, creche.Text) else decoded
+        added = max(len(decoded) - len(text), 0)  # by the tokenizer, in front: a BOS, a space
+        offsets = _Offsets()
+        return text, [max(offsets.advance(piece) - added, 0) for piece in pieces]
+
+    def _alternatives(self, entry: creche.Logprob) -> dict[str, float]:
+        alternatives: dict[str, float] = {}
+        for token_id, logprob in (*entry.top, (entry.token_id, entry.logprob)):
+            alternatives.setdefault(self._spell(token_id), logprob)
+        return alternatives
+
+
+def _event(payload: object) -> bytes:
+    return b"data: " + msgspec.json.encode(payload) + b"\n\n"

@@ -1,0 +1,3 @@
+from creche.cli import main
+
+main()

@@ -1,0 +1,67 @@
+"""Running presets against a server, and summing up their runs."""
+
+import math
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from itertools import pairwise
+from statistics import median
+
+import attrs
+import httpx
+
+from creche.bench.client import Client, find_model
+from creche.bench.presets import Run, fresh
+
+READ_TIMEOUT_S = 600
+
+
+@attrs.frozen
+class Percentiles:
+    p50: float
+    p90: float
+    p99: float
+
+
+@attrs.frozen
+class Summary:
+    preset: str
+    tokens_per_s: float  # the median of the runs
+    runs: list[float]
+    first_token_ms: Percentiles | None
+    between_tokens_ms: Percentiles | None
+    details: dict[str, float]
+
+
+@asynccontextmanager
+async def open_client(url: str, model: str | None = None, api_key: str | None = None) -> AsyncIterator[Client]:
+    """A client of a server that has answered one request, so that no run pays for its warming up."""
+    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    async with httpx.AsyncClient(
+        base_url=base,
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        timeout=httpx.Timeout(READ_TIMEOUT_S, connect=10),
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+    ) as http:
+        client = Client(http, model or await find_model(http))
+        await client.complete(fresh(32), 8)
+        yield client
+
+
+def summarize(preset: str, runs: Sequence[Run]) -> Summary:
+    timings = [timing for run in runs for timing in run.timings]
+    return Summary(
+        preset,
+        median(run.tokens_per_s for run in runs),
+        [run.tokens_per_s for run in runs],
+        percentiles_ms([timing.chunks[0] - timing.sent for timing in timings]),
+        percentiles_ms([b - a for timing in timings for a, b in pairwise(timing.chunks)]),
+        {name: median(run.details[name] for run in runs) for name in runs[0].details},
+    )
+
+
+def percentiles_ms(seconds: Sequence[float]) -> Percentiles | None:
+    """By nearest rank, so each is a time that was measured."""
+    if not seconds:
+        return None
+    ranked = sorted(seconds)
+    return Percentiles(*(1000 * ranked[math.ceil(len(ranked) * p / 100) - 1] for p in (50, 90, 99)))

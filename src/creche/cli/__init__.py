@@ -1,0 +1,16 @@
+"""The command line. Each command imports what is slow only when it runs, so that --help is quick."""
+
+import click
+
+from creche.cli.bench import bench
+from creche.cli.serve import serve
+
+
+@click.group(name="creche", context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="creche")
+def main() -> None:
+    """An LLM serving engine that no request can leak, hang or kill."""
+
+
+main.add_command(serve)
+main.add_command(bench)

@@ -1,0 +1,46 @@
+"""creche serve"""
+
+import gc
+import logging
+import signal
+from typing import Any
+
+import click
+import trio
+
+import creche
+from creche.cli.flags import Command, flags_for, values_for
+from creche.http.options import ServerOptions
+
+
+@click.command(cls=Command, params=[*flags_for(ServerOptions), *flags_for(creche.Options)])
+@click.argument("model_argument", metavar="MODEL", required=False)
+@click.option("--model", help="Another way to give MODEL.")
+def serve(model_argument: str | None, model: str | None, **values: Any) -> None:
+    """Serve MODEL, a Hugging Face name or a folder, through an OpenAI-compatible API."""
+    model = model or model_argument
+    if model is None or model_argument not in (None, model):
+        raise click.UsageError("name one model, such as HuggingFaceTB/SmolLM2-135M-Instruct")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.getLogger("creche").addHandler(handler)
+    logging.getLogger("creche").setLevel(logging.INFO)
+    try:
+        options = ServerOptions(**values_for(ServerOptions, values))
+        trio.run(_serve, model, options, values_for(creche.Options, values))
+    except creche.CrecheError as error:
+        raise click.ClickException(str(error)) from None
+
+
+async def _serve(model: str, options: ServerOptions, engine_options: dict[str, Any]) -> None:
+    from creche.http import server
+    from creche.http.service import Service
+
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        await server.serve(
+            Service(model, options),
+            creche.open_engine(model, **engine_options),
+            signals.__anext__,
+            # Otherwise each full collection walks all that transformers imported, and every stream pauses.
+            on_ready=lambda url: gc.freeze(),
+        )
