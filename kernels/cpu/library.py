@@ -1,0 +1,23 @@
+"""Finding the builds of the kernels that were installed and that this machine can run."""
+
+import ctypes
+from importlib.util import find_spec
+
+LEVELS = ("portable", "avx2", "avx512")
+
+
+def load_library(path: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(path)
+    library.creche_run.argtypes = [ctypes.c_char_p, ctypes.c_int64]
+    library.creche_run.restype = library.creche_start_threads.restype = None
+    return library
+
+
+def usable_libraries() -> dict[str, str]:
+    """Their paths by instruction set, fastest first."""
+    specs = {level: find_spec(f"creche.kernels.cpu._{level}") for level in LEVELS}
+    paths = {level: spec.origin for level, spec in specs.items() if spec and spec.origin}
+    if "portable" not in paths:
+        return {}
+    runnable = LEVELS[: load_library(paths["portable"]).creche_machine_level() + 1]
+    return {level: paths[level] for level in reversed(runnable) if level in paths}

@@ -1,0 +1,137 @@
+"""The ops on the native kernels. Each call becomes a record, laid out as the structs in kernels.cpp."""
+
+import math
+import struct
+from array import array
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from creche.kernels.cpu.arena import Arena
+from creche.kernels.cpu.library import load_library
+from creche.kernels.ops import Batch, Draw, Matrix
+
+KEY_STRIP = 16  # a block holds a whole number of these positions
+RECORD_BYTES = 128
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+Kind = IntEnum("Kind", "EMBED NORM LINEAR ROPE ATTEND SAMPLE", start=0)
+Finish = IntEnum("Finish", "STORE ADD GATE", start=0)
+
+
+class NativeOps:
+    def __init__(self, instruction_set: str, path: str, num_threads: int = 1) -> None:
+        self.name = f"cpu-{instruction_set}"
+        self._library = load_library(path)
+        self._lanes: int = self._library.creche_lanes()
+        self._num_threads = num_threads
+        self._arena = Arena()
+        self._recording: list[bytes] | None = None
+
+    def start_threads(self) -> None:
+        self._library.creche_start_threads(self._num_threads)
+        self._arena = Arena()  # after a fork, writing next to the weights would copy their huge page
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._arena.empty(shape, dtype)
+
+    def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+    def pack(self, weight: Tensor) -> Matrix:
+        halves = self._split(weight, 2 * self._lanes).reshape(-1, 2, self._lanes, weight.shape[1])
+        return Matrix(self._panels(halves[:, 0], halves[:, 1]), weight.shape[0], weight.shape[1])
+
+    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+        panels = self._panels(self._split(gate, self._lanes), self._split(up, self._lanes))
+        return Matrix(panels, gate.shape[0], gate.shape[1])
+
+    def record(self, calls: Callable[[], None]) -> Callable[[], None]:
+        records = self._recording = []
+        try:
+            calls()
+        finally:
+            self._recording = None
+        return partial(self._library.creche_run, b"".join(records), len(records))
+
+    def embed(self, out: Tensor, table: Matrix, token_ids: Tensor) -> None:
+        assert out.shape == (len(token_ids), table.num_inputs) and token_ids.dtype == torch.int32
+        self._call(Kind.EMBED, out, token_ids, table.data, DTYPES[table.data.dtype], *out.shape)
+
+    def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+        assert out.shape == x.shape and weight.shape == x.shape[1:]
+        self._call(Kind.NORM, out, x, weight, *x.shape, float(eps))
+
+    def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        self._linear(out, x, matrix, Finish.STORE)
+
+    def add_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        self._linear(out, x, matrix, Finish.ADD)
+
+    def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        self._linear(out, x, matrix, Finish.GATE)
+
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: Tensor, batch: Batch) -> None:
+        self._call(Kind.ROPE, 0, qkv, rotations, *_paged(qkv, cache, batch))
+
+    def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch) -> None:
+        self._call(Kind.ATTEND, out, qkv, 0, *_paged(qkv, cache, batch))
+
+    def log_normalizers(self, logits: Tensor) -> list[float]:
+        return self._read_lines(logits, 0)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
+        assert len(draws) == logits.shape[0]
+        packed = array("d", [x for d in draws for x in (d.temperature, d.top_k, d.top_p, d.min_p, d.uniform)])
+        return [None if math.isnan(x) else int(x) for x in self._read_lines(logits, packed.buffer_info()[0])]
+
+    def _read_lines(self, logits: Tensor, draws_address: int) -> list[float]:
+        out = array("d", bytes(8 * logits.shape[0]))
+        self._call(Kind.SAMPLE, out.buffer_info()[0], logits, draws_address, *logits.shape)
+        return out.tolist()
+
+    def _linear(self, out: Tensor, x: Tensor, matrix: Matrix, finish: Finish) -> None:
+        shape = (x.shape[0], matrix.num_outputs, matrix.num_inputs)
+        assert (*out.shape, x.shape[1]) == shape
+        self._call(Kind.LINEAR, out, x, matrix.data, DTYPES[matrix.data.dtype], *shape, finish)
+
+    def _call(self, *fields: Tensor | int | float) -> None:
+        values = [_address(field) if isinstance(field, Tensor) else field for field in fields]
+        layout = "".join(["d" if isinstance(value, float) else "q" for value in values])
+        record = struct.pack(layout, *values).ljust(RECORD_BYTES, b"\0")
+        if self._recording is None:
+            self._library.creche_run(record, 1)
+        else:
+            self._recording.append(record)
+
+    def _split(self, weight: Tensor, width: int) -> Tensor:
+        """[outputs, inputs] as [groups, width, inputs], padded with zeros."""
+        if padding := -len(weight) % width:
+            weight = functional.pad(weight, (0, 0, 0, padding))
+        return weight.reshape(-1, width, weight.shape[1])
+
+    def _panels(self, first: Tensor, second: Tensor) -> Tensor:
+        """Two of [panels, lanes, inputs], in the layout that linear.h describes."""
+        num_panels, lanes, num_inputs = first.shape
+        interleaved = first.dtype == torch.bfloat16
+        panels = self.empty((num_panels, num_inputs, *((lanes, 2) if interleaved else (2, lanes))), first.dtype)
+        for index, half in enumerate((first, second)):
+            panels.select(3 if interleaved else 2, index).copy_(half.transpose(1, 2))
+        return panels
+
+
+def _address(tensor: Tensor) -> int:
+    assert tensor.is_contiguous()
+    return tensor.data_ptr()
+
+
+def _paged(qkv: Tensor, cache: Tensor, batch: Batch) -> tuple[Tensor | int, ...]:
+    _, _, num_kv_heads, block_size, head_dim = cache.shape
+    num_tokens, width = qkv.shape
+    assert block_size % KEY_STRIP == 0 and batch.positions.shape[0] == num_tokens
+    sizes = (num_tokens, width // head_dim - 2 * num_kv_heads, num_kv_heads, head_dim, block_size)
+    return cache[0], cache[1], batch.positions, batch.table_starts, batch.tables, DTYPES[cache.dtype], *sizes
