@@ -1,7 +1,6 @@
 """The simulated device: the worker's own backlog over a real paged store, taking its time on trio's clock.
 
-It writes through each row's block table at a random moment within the step, and derives the next token
-from all that it reads back. So a block that is wrong, shared or stale changes the answer.
+It writes through each row's block table at a random moment within the step.
 """
 
 import math
@@ -20,12 +19,11 @@ from creche.engine.device.protocol import (
     Copy,
     Device,
     DeviceInfo,
-    RowResult,
     Speed,
     StepResult,
 )
 from creche.engine.options import Options
-from creche.fuzz import model
+from creche.fuzz.store import PagedStore
 from creche.nursery import Mailbox, open_plain_nursery
 
 TICK_S = 1 / 1024  # times are whole ticks, so that events coincide; a power of two adds up exactly
@@ -59,9 +57,7 @@ class _Device:
         speed = Speed(hardware.step_ticks * TICK_S, TICK_S / hardware.tokens_per_tick, 0.0, 0.0)
         self.info = DeviceInfo("simulated", (0,), num_blocks, num_host_blocks, speed)
         self._hardware = hardware
-        self._block_size = options.block_size
-        self._pool = [[-1] * options.block_size for _ in range(num_blocks)]
-        self._host = [[-1] * options.block_size for _ in range(num_host_blocks)]
+        self._store = PagedStore(num_blocks, num_host_blocks, options.block_size)
         self._backlog = Backlog()
         self._work: Mailbox[None] = Mailbox(0)
         self._answer, self._answers = trio.open_memory_channel[Answer](math.inf)
@@ -82,9 +78,7 @@ class _Device:
 
     async def _copy(self, copy: Copy) -> Copied:
         await trio.sleep(TICK_S * self._hardware.rng.randrange(3))
-        source, target = (self._pool, self._host) if copy.to_host else (self._host, self._pool)
-        for source_block, target_block in zip(copy.sources, copy.targets, strict=True):
-            target[target_block] = source[source_block].copy()
+        self._store.copy(copy)
         return Copied()
 
     async def _step(self, spans: list[Span]) -> StepResult:
@@ -94,29 +88,7 @@ class _Device:
         ticks = hardware.step_ticks + sum(len(span.token_ids) for span in spans) // hardware.tokens_per_tick
         before = hardware.rng.randint(0, ticks)
         await trio.sleep(before * TICK_S)
-        results = [self._compute(span) for span in spans]
+        results = [self._store.compute(span) for span in spans]
         self._backlog.record(results)
         await trio.sleep((ticks - before) * TICK_S)
         return StepResult(tuple(results), ticks * TICK_S)
-
-    def _compute(self, span: Span) -> RowResult:
-        row, recipe = span.row, span.opening.recipe
-        entries: list[int] = []
-        for block in row.blocks[: -(-row.start // self._block_size)]:
-            entries += self._pool[block]
-        del entries[row.start :]
-        for position, token_id in enumerate(span.token_ids, row.start):
-            entries.append(model.entry(token_id, entries[-1] if entries else 0))
-            self._pool[row.blocks[position // self._block_size]][position % self._block_size] = entries[-1]
-
-        scores = tuple(
-            model.score(
-                entries[: position + 1], span.opening.token_ids[position + 1], recipe.prompt_logprobs or 0
-            )
-            for position in span.scored
-        )
-        if not span.samples:
-            return RowResult(row.residency_id, row.stop, prompt_logprobs=scores)
-        token_id = model.next_token(entries, recipe)
-        logprob = None if recipe.logprobs is None else model.score(entries, token_id, recipe.logprobs)
-        return RowResult(row.residency_id, row.stop, token_id, logprob, scores)

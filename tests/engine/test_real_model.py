@@ -1,0 +1,94 @@
+"""SmolLM2 in a worker process: right by transformers, and bit-identical in any company."""
+
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import trio
+from transformers import AutoTokenizer
+
+import creche
+from creche import Sampling, events
+from support import MODEL
+from support.checkpoints import expected_logprobs, logprob_errors
+from support.simulated import gather, settled
+
+pytestmark = pytest.mark.model
+
+# Lincoln's Gettysburg Address, and the opening of Austen's Pride and Prejudice.
+TEXT = (
+    "Four score and seven years ago our fathers brought forth on this continent, a new nation, conceived in "
+    "Liberty, and dedicated to the proposition that all men are created equal. Now we are engaged in a great "
+    "civil war, testing whether that nation, or any nation so conceived and so dedicated, can long endure. We "
+    "are met on a great battle-field of that war. We have come to dedicate a portion of that field, as a final "
+    "resting place for those who here gave their lives that that nation might live.\n\nIt is a truth "
+    "universally acknowledged, that a single man in possession of a good fortune, must be in want of a wife. "
+    "However little known the feelings or views of such a man may be on his first entering a neighbourhood, "
+    "this truth is so well fixed in the minds of the surrounding families, that he is considered as the "
+    "rightful property of some one or other of their daughters."
+)
+PROMPTS = [[*range(2000, 2032), *range(3000 + 100 * i, 3088 + 100 * i)] for i in range(8)]  # 120 tokens each
+SEEDED = Sampling(max_tokens=80, seed=7, top_p=0.95, ignore_eos=True, logprobs=2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "auto"])
+async def test_logprobs_match_transformers(dtype):
+    prompt = AutoTokenizer.from_pretrained(MODEL).encode(TEXT)
+    async with creche.open_engine(MODEL, dtype=dtype) as engine:
+        result = await engine.generate(TEXT, Sampling(max_tokens=24, seed=1, logprobs=0, prompt_logprobs=0))
+    errors = logprob_errors(result, prompt, expected_logprobs(MODEL, prompt + list(result.token_ids)))
+    print(f"{dtype}: largest error {errors.max():.2g}, mean {errors.mean():.2g}")
+    assert errors.max() < 0.002 if dtype == "float32" else errors.mean() < 0.05
+
+
+async def test_a_seeded_request_is_bit_identical_alone_in_a_crowd_and_at_any_chunk_size():
+    sampling = Sampling(max_tokens=16, seed=3, top_k=40, logprobs=3, prompt_logprobs=1)
+    other = Sampling(max_tokens=24, ignore_eos=True)
+    answers = []
+    for options in (
+        {},
+        {"max_num_batched_tokens": 1, "num_threads": 1},
+        {"max_num_batched_tokens": 13, "num_threads": 3, "block_size": 32},
+    ):
+        async with creche.open_engine(MODEL, **options) as engine:
+            ours = partial(engine.generate, TEXT[:330], sampling)
+            crowd = [partial(engine.generate, TEXT[i * 30 : i * 45], other) for i in range(1, 8)]
+            answers.append(await ours())
+            if engine.options.num_slots > 1:
+                answers.append((await gather(*crowd, ours))[-1])
+    assert len(answers[0].logprobs) == 16
+    assert all(answer.choices == answers[0].choices for answer in answers)
+
+
+@pytest.fixture(scope="module")
+def solo_answers():
+    async def run():
+        async with creche.open_engine(MODEL, enable_prefix_caching=False, num_scheduler_steps=1) as engine:
+            return [(await engine.generate(prompt, SEEDED)).choices for prompt in PROMPTS]
+
+    return trio.run(run)
+
+
+@pytest.mark.parametrize("mode", ["recompute", "swap"])
+@pytest.mark.parametrize("depth", [1, 2, 8])
+@pytest.mark.parametrize("caching", [True, False])
+async def test_eight_requests_in_a_pool_of_512_tokens_get_their_solo_answers(
+    solo_answers, mode, depth, caching
+):
+    options = {"preemption_mode": mode, "num_scheduler_steps": depth, "enable_prefix_caching": caching}
+    seen = []
+    async with creche.open_engine(MODEL, num_gpu_blocks_override=32, swap_space=0.1, **options) as engine:
+        with engine.observe(seen.append):
+            results = await gather(*(partial(engine.generate, prompt, SEEDED) for prompt in PROMPTS))
+        await settled(engine)
+    assert [result.choices for result in results] == solo_answers
+    assert {event.swapped for event in seen if isinstance(event, events.Preempted)} == {mode == "swap"}
+
+
+def test_the_embedding_example_runs_with_no_main_guard():
+    example = Path(__file__).parents[2] / "examples/embed.py"
+    output = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True).stdout
+    assert output.startswith("Once upon a time, ")
+    assert output.endswith("Requests left: 0\n")

@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+from creche.engine.models.config import Rope
+from creche.engine.models.rope import rotations
+from creche.kernels.ops import Batch
+from creche.kernels.reference import ReferenceOps
+
+LENGTHS = [1, 16, 17, 150, 63]
+
+
+def attend(ops, sequences, steps, heads, kv_heads, head_dim, block_size, dtype):
+    """Runs steps of (row, start, stop) through scattered blocks that begin full of NaN."""
+    per_row = -(-max(map(len, sequences)) // block_size)
+    tables = torch.randperm(per_row * len(sequences)).int()
+    cache = torch.full((2, len(tables), kv_heads, block_size, head_dim), torch.nan, dtype=dtype)
+    table = rotations(Rope("default", rope_theta=1e4), head_dim, 200)
+    outputs = [[] for _ in sequences]
+    for step in steps:
+        qkv = torch.cat([sequences[row][start:stop] for row, start, stop in step])
+        positions = torch.cat([torch.arange(start, stop) for _, start, stop in step]).int()
+        starts = torch.cat([torch.full((stop - start,), row * per_row) for row, start, stop in step]).int()
+        batch = Batch(positions, positions, starts, tables)
+        out = torch.empty(len(qkv), heads * head_dim)
+        ops.rope_and_store(qkv, table, cache, batch)
+        ops.attend(out, qkv, cache, batch)
+        for (row, _, _), piece in zip(step, out.split([stop - start for _, start, stop in step]), strict=True):
+            outputs[row].append(piece)
+    return torch.cat([piece for pieces in outputs for piece in pieces])
+
+
+def in_chunks(size):
+    return [
+        [(row, start, min(start + size, length)) for row, length in enumerate(LENGTHS) if start < length]
+        for start in range(0, max(LENGTHS), size)
+    ]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "shape", [(9, 3, 64, 16), (1, 1, 2, 16), (7, 1, 22, 48), (4, 4, 80, 32), (8, 2, 128, 16)]
+)
+def test_attention_matches_the_reference_and_itself_at_any_chunk_size(native, shape, dtype):
+    heads, kv_heads, head_dim, _ = shape
+    torch.manual_seed(0)
+    sequences = [torch.randn(length, (heads + 2 * kv_heads) * head_dim) * 2 for length in LENGTHS]
+    whole = attend(native, sequences, in_chunks(150), *shape, dtype)
+    expected = attend(ReferenceOps(), sequences, in_chunks(40), *shape, dtype)
+    torch.testing.assert_close(whole, expected, atol=1e-4, rtol=1e-4)
+
+    for size in (1, 5, 37):
+        assert torch.equal(attend(native, sequences, in_chunks(size), *shape, dtype), whole)
+    alone = [[(row, 0, length)] for row, length in enumerate(LENGTHS)]
+    assert torch.equal(attend(native, sequences, alone, heads, kv_heads, head_dim, 64, dtype), whole)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_stored_values_round_as_torch_does(native, dtype):
+    exact = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).float()
+    ties = (exact[:-1] + exact[1:]) / 2
+    values = torch.cat([exact, ties, ties * 1.0001, ties * 0.9999, torch.tensor([65520.0, 1e9, 1e-30])])
+    width = len(values)
+    qkv = torch.cat([torch.zeros(2 * width), values])[None]
+    cache = torch.zeros(2, 1, 1, 16, width, dtype=dtype)
+    zero = torch.zeros(1, dtype=torch.int32)
+    native.rope_and_store(qkv, torch.zeros(1, width), cache, Batch(zero, zero, zero, zero))
+    torch.testing.assert_close(cache[1, 0, 0, 0], values.to(dtype), atol=0, rtol=0, equal_nan=True)
