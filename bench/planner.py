@@ -48,9 +48,8 @@ async def main() -> None:
         for scene in scenes.values():
             scene.step()
     for num_waiting, scene in scenes.items():
-        print(
-            f"{num_waiting:>6} waiting: median {median(scene.times_ms):.2f} ms, mean {mean(scene.times_ms):.2f} ms"
-        )
+        times = scene.times_ms
+        print(f"{num_waiting:>6} waiting: median {median(times):.2f} ms, mean {mean(times):.2f} ms")
 
 
 if __name__ == "__main__":

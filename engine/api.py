@@ -3,10 +3,11 @@
 import math
 import random
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial
 from itertools import count
+from typing import Literal
 
 import trio
 
@@ -16,7 +17,6 @@ from creche.engine.errors import (
     EngineStoppedError,
     GenerationError,
     InvalidRequestError,
-    OverloadedError,
 )
 from creche.engine.events import Observer
 from creche.engine.observers import Observers
@@ -24,14 +24,13 @@ from creche.engine.options import Options
 from creche.engine.requests.door import Door, Order, Request, Terms
 from creche.engine.requests.life import Life
 from creche.engine.requests.prompts import Prompt, split_prompts
+from creche.engine.requests.register import Register
 from creche.engine.requests.results import Result
 from creche.engine.requests.sampling import Sampling
 from creche.engine.requests.stream import Stream
 from creche.engine.scheduling.loop import StepLoop
 from creche.engine.status import Status, WorkerStatus, describe_requests
-from creche.nursery import Brood, Supervisor
-
-MAX_CHOICES = 2048
+from creche.nursery import Brood, Gate, Supervisor
 
 Offload = Callable[[Callable[[], tuple[Order, ...]]], Awaitable[tuple[Order, ...]]]
 """Runs the door's blocking work somewhere other than the event loop."""
@@ -61,14 +60,24 @@ class Engine:
         self._loop = loop
         self._requests = requests
         self._observers = observers
-        self._lives: dict[Life, None] = {}  # in order of arrival
-        self._num_choices = 0
+        self._register = Register(options.max_num_queued_reqs)
+        self._gate = Gate()  # shut while paused
+        self._pausing: dict[trio.CancelScope, None] = {}
         self._seeds = random.Random(options.seed)
         self._private_salts = count()
 
     @property
     def max_model_len(self) -> int:
         return self._door.max_model_len
+
+    @property
+    def is_paused(self) -> bool:
+        return not self._gate.is_open
+
+    @property
+    def is_ready(self) -> bool:
+        """False while paused, while the worker is being replaced, and once the engine has stopped."""
+        return self._device.is_up and self._requests.is_open and not self.is_paused
 
     async def generate(
         self,
@@ -114,6 +123,39 @@ class Engine:
             with trio.CancelScope(shield=True):  # a few turns of the event loop; never the device
                 await life.over.wait()
 
+    def abort(self, request_ids: str | Iterable[str] | None = None) -> int:
+        """End the requests with these ids, or all of them, with `AbortedError`. Returns how many there were."""
+        if isinstance(request_ids, str):
+            request_ids = [request_ids]
+        return self._register.abort(None if request_ids is None else frozenset(request_ids))
+
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached prefix. Running requests keep their blocks."""
+        self._loop.planner.pool.forget()
+
+    async def pause(self, mode: Literal["abort", "wait", "keep"] = "abort") -> None:
+        """Hold new requests until `resume`. Those already here are aborted, waited for, or kept where they are.
+
+        Returns when the device is idle, or when a later `pause` or `resume` has taken over. Deadlines run on.
+        """
+        if mode not in ("abort", "wait", "keep"):
+            raise InvalidRequestError("mode must be abort, wait or keep", "mode")
+        self._set_pause(paused=True, frozen=mode == "keep")
+        if mode == "abort":
+            self.abort()
+        with trio.CancelScope() as scope:
+            self._pausing[scope] = None
+            try:
+                for life in [life for life in self._register.lives if life.begun and mode != "keep"]:
+                    await life.over.wait()
+                await trio.lowlevel.checkpoint()
+                await self._loop.idle.wait()
+            finally:
+                del self._pausing[scope]
+
+    def resume(self) -> None:
+        self._set_pause(paused=False, frozen=False)
+
     def token_bytes(self, token_id: int) -> bytes:
         """The bytes that a token stands for. They may be part of a character."""
         return self._door.tokenizer.token_bytes(token_id)
@@ -123,12 +165,14 @@ class Engine:
         return Status(
             model=self.model,
             backend=info.backend,
+            ready=self.is_ready,
+            paused=self.is_paused,
             workers=tuple(
                 WorkerStatus(rank, pid, self._device.num_restarts) for rank, pid in enumerate(info.pids)
             ),
             blocks=planner.pool.counts(),
             swap_blocks=planner.swap.pool.counts(),
-            requests=describe_requests(self._lives, planner),
+            requests=describe_requests(self._register.lives, planner),
             tree=self._supervisor.tree(),
         )
 
@@ -147,7 +191,11 @@ class Engine:
             raise InvalidRequestError("priority must be 0 under --scheduling-policy fcfs", "priority")
         prompts = split_prompts(prompt)
         seed = self._seeds.getrandbits(63)
-        with self._room_for(len(prompts) * sampling.n), trio.move_on_after(timeout) as at_door:
+        self._check_running()
+        with (
+            self._register.at_door(terms.request_id, len(prompts) * sampling.n),
+            trio.move_on_after(timeout) as at_door,
+        ):
             orders = await self._offload(partial(self._door.orders, prompts, sampling, seed))
         if at_door.cancelled_caught:
             raise DeadlineError(f"the request did not finish within its {timeout:g} s")
@@ -158,34 +206,21 @@ class Engine:
             terms.request_id, arrival, terms.priority, self._salt(terms, orders), sampling, orders
         )
         life = Life(request, arrival + timeout, self._loop, self._door.tokenizer, self._observers.emit)
-        self._lives[life] = None
-        self._num_choices += len(orders)
+        self._register.add(life)
         self._requests.spawn(f"request {request.id}", partial(self._run, life))
         return life
 
     async def _run(self, life: Life) -> None:
         try:
-            await life.run()
+            await life.run(self._gate)
         finally:
-            del self._lives[life]
-            self._num_choices -= len(life.request.orders)
+            self._register.remove(life)
 
-    @contextmanager
-    def _room_for(self, num_choices: int) -> Iterator[None]:
-        self._check_running()
-        limit = self.options.max_num_queued_reqs
-        if num_choices > min(limit, MAX_CHOICES):
-            raise InvalidRequestError(
-                f"n times the number of prompts is {num_choices}, and may be at most {min(limit, MAX_CHOICES)}",
-                "n",
-            )
-        if self._num_choices + num_choices > limit:
-            raise OverloadedError(f"the queue is full (--max-num-queued-reqs is {limit}); try again shortly")
-        self._num_choices += num_choices
-        try:
-            yield
-        finally:
-            self._num_choices -= num_choices
+    def _set_pause(self, *, paused: bool, frozen: bool) -> None:
+        self._gate.set(is_open=not paused)
+        self._loop.freeze(frozen)
+        for scope in self._pausing:
+            scope.cancel()
 
     def _check_running(self) -> None:
         if not self._requests.is_open:

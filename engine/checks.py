@@ -14,10 +14,12 @@ class Check:
 
     allowed: str
     accepts: Callable[[Any], bool]
+    secret: bool = False
 
     def __call__(self, instance: Any, field: "attrs.Attribute[Any]", value: object) -> None:
         if not (value is None and field.default is None) and not self.accepts(value):
-            raise instance.refusal(field.name, f"must be {self.allowed}, not {reprlib.repr(value)}")
+            shown = "" if self.secret else f", not {reprlib.repr(value)}"
+            raise instance.refusal(field.name, f"must be {self.allowed}{shown}")
 
 
 def integer(low: int, high: int | None = None) -> Check:
@@ -48,6 +50,7 @@ def several(check: Check, limit: int) -> Check:
     return Check(allowed, lambda x: isinstance(x, tuple) and len(x) <= limit and all(map(check.accepts, x)))
 
 
+SECRET = attrs.evolve(text(4096), secret=True)
 BOOLEAN = Check("true or false", lambda x: isinstance(x, bool))
 
 

@@ -26,7 +26,14 @@ class DeadlineError(CrecheError, TimeoutError):
 
 
 class GenerationError(CrecheError):
-    """This request failed while it ran. Others are unaffected."""
+    """This request failed while it ran. Others are unaffected, and sending it again will not help."""
+
+
+class AbortedError(CrecheError):
+    """An operator ended the request."""
+
+    def __init__(self, message: str = "the request was aborted by an operator") -> None:
+        super().__init__(message)
 
 
 class EngineStoppedError(CrecheError):

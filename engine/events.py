@@ -45,9 +45,32 @@ class Ended:
     """A request left the engine. Each one that entered ends exactly once."""
 
     request_id: str
-    outcome: str  # finished, cancelled, timeout, error or shutdown
+    outcome: str  # finished, cancelled, timeout, aborted, error or shutdown
     duration_s: float
 
 
-Event = Admitted | Preempted | Stepped | Generated | Ended
+@attrs.frozen
+class DeviceFailed:
+    kind: str  # crash, timeout or out of memory
+    detail: str
+    rows: tuple[tuple[str, int, int], ...]  # of the step that was running: a request's id, and its positions
+    diagnosing: bool  # the step held an earlier suspect, or a request that left before it could be one
+
+
+@attrs.frozen
+class Blamed:
+    """A request was shown to be the cause of the device's failures."""
+
+    request_id: str
+
+
+@attrs.frozen
+class SuspectLeft:
+    """A choice ended without ever getting past the place where the device had failed under it."""
+
+    request_id: str
+    num_failures: int
+
+
+Event = Admitted | Preempted | Stepped | Generated | Ended | DeviceFailed | Blamed | SuspectLeft
 Observer = Callable[[Event], None]

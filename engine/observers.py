@@ -10,8 +10,8 @@ log = logging.getLogger(__name__)
 
 
 class Observers:
-    def __init__(self) -> None:
-        self._observers: list[Observer] = []
+    def __init__(self, *observers: Observer) -> None:
+        self._observers = list(observers)
 
     @contextmanager
     def add(self, observer: Observer) -> Iterator[None]:

@@ -8,8 +8,11 @@ from creche.engine import checks
 from creche.engine.errors import StartupError
 
 
-def option(default: Any, check: checks.Check, help: str) -> Any:
-    return attrs.field(default=default, validator=check, metadata={"help": help})
+def option(default: Any, check: checks.Check, help: str, *, env: str | None = None) -> Any:
+    """`env` names a variable that the command line falls back on."""
+    return attrs.field(
+        default=default, validator=check, repr=not check.secret, metadata={"help": help, "env": env}
+    )
 
 
 def flag(name: str) -> str:
@@ -100,6 +103,23 @@ class Options(OptionGroup):
         0.85,
         checks.number(0, 0.99),
         "The share of its solo speed that an urgent request keeps among less urgent ones. 0 protects nothing.",
+    )
+
+    step_timeout: float = option(
+        60.0,
+        checks.number(0, 1e9, above=True),
+        "Seconds that one step may run before its worker is replaced. Time in a queue does not count.",
+        env="VLLM_ENGINE_ITERATION_TIMEOUT_S",
+    )
+    load_timeout: float = option(
+        1800.0,
+        checks.number(0, above=True),
+        "Seconds that a worker may take to load and warm up, after the download.",
+    )
+    max_restarts: int = option(
+        10,
+        checks.integer(0, 10**6),
+        "Worker restarts in a short time before the engine gives up. See operations.md.",
     )
 
     @property

@@ -12,11 +12,12 @@ import attrs
 import trio
 
 from creche.engine.api import Engine, Offload
-from creche.engine.device.actor import DeviceActor
+from creche.engine.device.actor import DeviceActor, DeviceRestarts
 from creche.engine.device.process import LOADER_COMMAND, Workers
 from creche.engine.device.protocol import DeviceLostError, OpenDevice
 from creche.engine.device.wire import Load
 from creche.engine.errors import StartupError
+from creche.engine.incidents import log_incident
 from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.models.config import GenerationConfig
 from creche.engine.observers import Observers
@@ -24,11 +25,10 @@ from creche.engine.options import Options
 from creche.engine.requests.door import Door
 from creche.engine.requests.tokenizer import HubTokenizer, Tokenizer
 from creche.engine.scheduling.loop import StepLoop
-from creche.nursery import Brood, Restarts, open_plain_nursery, open_supervisor
+from creche.nursery import Brood, open_plain_nursery, open_supervisor
 
 log = logging.getLogger(__name__)
 
-DEVICE_RESTARTS = Restarts(limit=5, window_s=60.0)
 NUM_DOOR_THREADS = 4
 
 
@@ -93,12 +93,13 @@ async def open_parts(
 async def assemble(parts: Parts, options: Options) -> AsyncIterator[Engine]:
     async with open_supervisor("engine") as supervisor:
         device = DeviceActor(parts.open_device, options)
+        restarts = DeviceRestarts(options)
 
         async def start_device() -> None:
             try:
-                await supervisor.start("device", device.run, DEVICE_RESTARTS)
+                await supervisor.start("device", device.run, restarts)
             except DeviceLostError as error:
-                raise StartupError(f"the model's first steps failed: {error}") from error
+                raise StartupError(f"the model could not be started: {error}") from error
 
         async with open_plain_nursery() as nursery:  # each takes seconds
             nursery.start_soon(start_device)
@@ -112,7 +113,7 @@ async def assemble(parts: Parts, options: Options) -> AsyncIterator[Engine]:
             tokenizer, parts.defaults, parts.vocab_size, min(wanted, fits), limited_by_pool=fits < wanted
         )
 
-        observers = Observers()
+        observers = Observers(restarts.observe, log_incident)
         loop = StepLoop(options, device, observers.emit)
         await supervisor.start("step loop", loop.run)
         requests = Brood()

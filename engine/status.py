@@ -34,6 +34,8 @@ class RequestStatus:
 class Status:
     model: str
     backend: str
+    ready: bool
+    paused: bool
     workers: tuple[WorkerStatus, ...]
     blocks: BlockCounts
     swap_blocks: BlockCounts

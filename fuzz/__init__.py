@@ -1,7 +1,9 @@
-"""A simulated model and device, for testing the real engine with no torch and no download."""
+"""The fault-injection harness. These names let a trio program test itself against a simulated engine."""
 
 from creche.fuzz.device import SimulatedHardware
 from creche.fuzz.engine import open_simulated_engine
+from creche.fuzz.faults import Faults
 from creche.fuzz.model import solo_tokens
+from creche.fuzz.seeding import run_seeded
 
-__all__ = ["SimulatedHardware", "open_simulated_engine", "solo_tokens"]
+__all__ = ["Faults", "SimulatedHardware", "open_simulated_engine", "run_seeded", "solo_tokens"]

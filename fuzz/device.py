@@ -3,8 +3,8 @@
 It writes through each row's block table at a random moment within the step.
 """
 
-import math
 import random
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -37,10 +37,12 @@ class SimulatedHardware:
     num_host_blocks: int = 256
     step_ticks: int = 4
     tokens_per_tick: int = 1
+    start_ticks: int = 0
     rng: random.Random = attrs.Factory(lambda: random.Random(0))
 
     @asynccontextmanager
     async def open_device(self, options: Options) -> AsyncIterator[Device]:
+        await trio.sleep(self.start_ticks * TICK_S)
         device = _Device(self, options)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(device.run, name="simulated worker")
@@ -60,21 +62,27 @@ class _Device:
         self._store = PagedStore(num_blocks, num_host_blocks, options.block_size)
         self._backlog = Backlog()
         self._work: Mailbox[None] = Mailbox(0)
-        self._answer, self._answers = trio.open_memory_channel[Answer](math.inf)
+        self._answers: deque[Answer] = deque()
+        self._reader = trio.lowlevel.ParkingLot()
 
     async def send(self, command: Command) -> None:
         self._backlog.accept(command)
         self._work.wake()
 
     async def receive(self) -> Answer:
-        return await self._answers.receive()
+        if self._answers:
+            await trio.lowlevel.checkpoint()
+        else:
+            await self._reader.park()
+        return self._answers.popleft()
 
     async def run(self) -> None:
         while True:
             while not self._backlog:
                 await self._work.collect()
             job = self._backlog.take()
-            self._answer.send_nowait(await (self._copy(job) if isinstance(job, Copy) else self._step(job)))
+            self._answers.append(await (self._copy(job) if isinstance(job, Copy) else self._step(job)))
+            self._reader.unpark()
 
     async def _copy(self, copy: Copy) -> Copied:
         await trio.sleep(TICK_S * self._hardware.rng.randrange(3))
@@ -87,8 +95,10 @@ class _Device:
         hardware = self._hardware
         ticks = hardware.step_ticks + sum(len(span.token_ids) for span in spans) // hardware.tokens_per_tick
         before = hardware.rng.randint(0, ticks)
-        await trio.sleep(before * TICK_S)
+        if before:
+            await trio.sleep(before * TICK_S)
         results = [self._store.compute(span) for span in spans]
         self._backlog.record(results)
-        await trio.sleep((ticks - before) * TICK_S)
+        if before < ticks:
+            await trio.sleep((ticks - before) * TICK_S)
         return StepResult(tuple(results), ticks * TICK_S)

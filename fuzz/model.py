@@ -30,11 +30,21 @@ def score(entries: Sequence[int], token_id: int, num_top: int) -> Logprob:
     return Logprob(token_id, logprob, tuple((ALPHABET[i], -8.0 - i) for i in range(num_top)))
 
 
+def entries_of(token_ids: Sequence[int]) -> list[int]:
+    entries: list[int] = []
+    for token_id in token_ids:
+        entries.append(entry(token_id, entries[-1] if entries else 0))
+    return entries
+
+
+def solo_prompt_logprobs(prompt: Sequence[int]) -> tuple[Logprob | None, ...]:
+    entries = entries_of(prompt)
+    return None, *(score(entries[:position], prompt[position], 0) for position in range(1, len(prompt)))
+
+
 def solo_tokens(prompt: Sequence[int], recipe: Recipe) -> list[int]:
     """The right answer, worked out with no engine, blocks or steps."""
-    entries: list[int] = []
-    for token_id in prompt:
-        entries.append(entry(token_id, entries[-1] if entries else 0))
+    entries = entries_of(prompt)
     output: list[int] = []
     while len(entries) < recipe.max_length and not (output and output[-1] in recipe.stop_token_ids):
         output.append(next_token(entries, recipe))

@@ -3,11 +3,11 @@
 import reprlib
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any, TypeVar, cast
 
-import msgspec
+import attrs
 import trio
 from hypercorn.typing import ASGISendCallable
 from quart import Request, Response, request
@@ -17,9 +17,11 @@ from quart_trio.wrappers import TrioResponse
 from werkzeug.exceptions import RequestEntityTooLarge, RequestTimeout
 
 import creche
+from creche.http import access, admin
 from creche.http.bodies import ChatBody, CompletionBody, parse_body
-from creche.http.errors import ApiError, api_error
-from creche.http.replies import ChatReply, CompletionReply, Reply
+from creche.http.errors import RETRY_SOON, ApiError, api_error
+from creche.http.options import ServerOptions
+from creche.http.replies import ChatReply, CompletionReply, Reply, json_response
 from creche.http.service import Service
 
 EXITS = "creche.exits"
@@ -49,19 +51,19 @@ def create_app(service: Service) -> QuartTrio:
     )
     created = int(time.time())
 
+    app.register_blueprint(admin.operator_routes(service))
+
     @app.before_request
-    async def read_body() -> None:
-        """Even for a 404, since a connection with an unread body cannot be used again."""
-        close = {"Connection": "close"}
+    async def admit() -> None:
+        """Reads the body even for a 404, since a connection with an unread one cannot be used again."""
         try:
-            await request.get_data()
-        except RequestEntityTooLarge:
-            limit = f"{options.max_body_bytes} bytes (--max-body-bytes)"
-            raise ApiError(413, f"the request body is larger than {limit}", headers=close) from None
-        except RequestTimeout:
-            raise ApiError(
-                408, f"the body took over {options.read_timeout:g} s to arrive", headers=close
-            ) from None
+            if request.blueprint == admin.NAME:
+                access.check_operator(request.headers, options, on_loopback=service.on_loopback)
+            elif request.path not in access.OPEN_ROUTES:
+                access.check_client(request.headers, options)
+            await _read_body(options)
+        except ApiError as error:
+            raise attrs.evolve(error, headers={**error.headers, "Connection": "close"}) from None
 
     @app.errorhandler(Exception)
     async def refuse(error: Exception) -> Response:
@@ -85,11 +87,14 @@ def create_app(service: Service) -> QuartTrio:
 
     @app.get("/health")
     async def health() -> Response:
+        """Liveness. It stays 200 while a worker is replaced, or Kubernetes would kill a pod that is healing."""
         return TrioResponse(b"")
 
-    @app.get("/status")
-    async def status() -> Response:
-        return json_response((await service.loaded_engine()).status())
+    @app.get("/ready")
+    async def ready() -> Response:
+        if reason := service.why_not_ready():
+            raise ApiError(503, f"the server is {reason}", code=reason, headers=RETRY_SOON)
+        return TrioResponse(b"")
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -97,6 +102,17 @@ def create_app(service: Service) -> QuartTrio:
         return TrioResponse(text, content_type="text/plain; version=0.0.4; charset=utf-8")
 
     return app
+
+
+async def _read_body(options: ServerOptions) -> None:
+    try:
+        await request.get_data()
+    except RequestEntityTooLarge:
+        raise ApiError(
+            413, f"the body is larger than {options.max_body_bytes} bytes (--max-body-bytes)"
+        ) from None
+    except RequestTimeout:
+        raise ApiError(408, f"the body took over {options.read_timeout:g} s to arrive") from None
 
 
 async def _generate(
@@ -127,9 +143,3 @@ async def _generate(
     if body.stream:
         return TrioResponse(reply.events(), content_type="text/event-stream", headers=STREAM_HEADERS)
     return json_response(await reply.whole())
-
-
-def json_response(payload: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return TrioResponse(
-        msgspec.json.encode(payload), status, dict(headers or {}), content_type="application/json"
-    )

@@ -16,6 +16,7 @@ import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
 from hypercorn.events import Closed, Event, RawData, Updated
+from hypercorn.protocol.events import Event as StreamEvent
 from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.trio.task_group import TaskGroup
 from hypercorn.trio.worker_context import WorkerContext
@@ -127,6 +128,11 @@ class _Http1(H11Protocol):
         super().__init__(ASGIWrapper(app), CONFIG, context, tasks, ConnectionState({}), tls, None, None, send)
         self.connection = parser = _Parser()
         self.can_read = _ReadAhead(parser, receive, send)
+
+    async def stream_send(self, event: StreamEvent) -> None:
+        # hypercorn follows a cancelled handler with a 500, even one that had begun its reply.
+        await trio.lowlevel.checkpoint_if_cancelled()
+        await super().stream_send(event)
 
     async def _check_protocol(self, event: h11.Request) -> None:
         pass

@@ -11,6 +11,7 @@ import creche
 log = logging.getLogger(__name__)
 
 RETRY_SOON = {"Retry-After": "1"}
+NO_RETRY = {"x-should-retry": "false"}  # OpenAI's SDKs would otherwise send a 5xx again
 
 
 @attrs.frozen
@@ -40,7 +41,9 @@ def api_error(error: Exception) -> ApiError:
         case creche.DeadlineError():
             return ApiError(504, str(error), code="timeout")
         case creche.GenerationError():
-            return ApiError(500, str(error), code="generation_failed")
+            return ApiError(500, str(error), code="generation_failed", headers=NO_RETRY)
+        case creche.AbortedError():
+            return ApiError(503, str(error), code="aborted", headers=NO_RETRY)
         case HTTPException():
             allow = {name: value for name, value in error.get_headers() if name == "Allow"}
             return ApiError(error.code or 500, error.description or error.name, headers=allow)

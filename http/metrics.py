@@ -7,7 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 import creche
 from creche import events
 
-OUTCOMES = ("finished", "cancelled", "timeout", "error", "shutdown")
+OUTCOMES = ("finished", "cancelled", "timeout", "aborted", "error", "shutdown")
+FAULTS = ("crash", "timeout", "out of memory")
 
 
 class Metrics:
@@ -38,6 +39,8 @@ class Metrics:
         self._successes = self._counters(
             "vllm:request_success", "Choices finished.", "finished_reason", ("stop", "length")
         )
+        self._faults = self._counters("creche:device_faults", "Workers lost.", "kind", FAULTS)
+        self._blamed = self._counter("creche:poison_requests", "Requests blamed for losing a worker.")
         self._outcomes = self._counters("creche:requests", "Requests ended.", "outcome", OUTCOMES)
 
     def observe(self, event: events.Event) -> None:
@@ -57,6 +60,10 @@ class Metrics:
                 self._cache_hits.inc(event.num_cached_tokens)
             case events.Preempted():
                 self._preemptions.inc()
+            case events.DeviceFailed():
+                self._faults[event.kind].inc()
+            case events.Blamed():
+                self._blamed.inc()
             case events.Ended():
                 self._outcomes[event.outcome].inc()
 

@@ -15,6 +15,18 @@ class ServerOptions(OptionGroup):
     served_model_name: str | None = option(
         None, checks.text(1024), "The name that clients use for the model. By default, MODEL as given."
     )
+    api_key: str | None = option(
+        None,
+        checks.SECRET,
+        "The bearer token for every route but /health, /ready and /metrics.",
+        env="VLLM_API_KEY",
+    )
+    admin_key: str | None = option(
+        None,
+        checks.SECRET,
+        "The bearer token for /status and the operator routes. Without one they work on loopback only.",
+        env="CRECHE_ADMIN_KEY",
+    )
     ssl_certfile: str | None = option(None, checks.text(4096), "Serve TLS with this PEM certificate chain.")
     ssl_keyfile: str | None = option(None, checks.text(4096), "Its private key, if that is in another file.")
     shutdown_timeout: float = option(

@@ -3,10 +3,12 @@
 import codecs
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
+from quart import Response
+from quart_trio.wrappers import TrioResponse
 
 import creche
 from creche.http.bodies import Body, ChatBody, CompletionBody
@@ -153,6 +155,12 @@ class CompletionReply(Reply):
         for token_id, logprob in (*entry.top, (entry.token_id, entry.logprob)):
             alternatives.setdefault(self._spell(token_id), logprob)
         return alternatives
+
+
+def json_response(payload: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return TrioResponse(
+        msgspec.json.encode(payload), status, dict(headers or {}), content_type="application/json"
+    )
 
 
 def _event(payload: object) -> bytes:

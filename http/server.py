@@ -11,6 +11,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 import trio
 
 import creche
+from creche.http.access import is_loopback
 from creche.http.app import create_app
 from creche.http.connection import Connection
 from creche.http.listener import Acceptor, listen, tls_context
@@ -29,6 +30,7 @@ async def open_http(service: Service) -> AsyncIterator[tuple[str, Callable[[], A
     app = create_app(service)
     tls = tls_context(options)
     with listen(options) as sockets:
+        service.on_loopback = all(is_loopback(sock.getsockname()[0]) for sock in sockets)
         host = f"[{options.host}]" if ":" in options.host else options.host
         url = f"{'https' if tls else 'http'}://{host}:{sockets[0].getsockname()[1]}"
         async with open_supervisor("http") as supervisor:
@@ -55,6 +57,8 @@ async def serve(
             async def run_engine() -> None:
                 async with opening as engine:
                     with service.attach(engine):
+                        if not (service.on_loopback or service.options.admin_key):
+                            log.warning("/status and the operator routes are off: set --admin-key to use them")
                         log.info("Serving %s at %s", service.model_name, url)
                         on_ready(url)
                         await stop_on(engine.wait_for_failure)

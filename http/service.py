@@ -18,6 +18,7 @@ class Service:
         self.metrics = Metrics(self.model_name)
         self.engine: creche.Engine | None = None
         self.draining = False
+        self.on_loopback = False  # whether every listening socket is
         self._loaded = trio.Event()
         self._num_replies = 0
         self._quiet = trio.lowlevel.ParkingLot()
@@ -28,6 +29,15 @@ class Service:
         self._loaded.set()
         with engine.observe(self.metrics.observe):
             yield
+
+    def why_not_ready(self) -> str | None:
+        if self.draining:
+            return "draining"
+        if self.engine is None:
+            return "loading"
+        if self.engine.is_paused:
+            return "paused"
+        return None if self.engine.is_ready else "restarting"
 
     async def loaded_engine(self) -> creche.Engine:
         """A request that comes while the model is loading waits for it."""

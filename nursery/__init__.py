@@ -1,12 +1,15 @@
 """Actors, mailboxes and supervisors on trio. Knows nothing of models."""
 
 from creche.nursery.brood import Brood
+from creche.nursery.gate import Gate
 from creche.nursery.mailbox import Mailbox, MailboxFullError
-from creche.nursery.supervisor import Restarts, Started, Supervisor, open_plain_nursery, open_supervisor
+from creche.nursery.restarts import Restarts
+from creche.nursery.supervisor import Started, Supervisor, open_plain_nursery, open_supervisor
 from creche.nursery.tree import TaskNode
 
 __all__ = [
     "Brood",
+    "Gate",
     "Mailbox",
     "MailboxFullError",
     "Restarts",

@@ -5,9 +5,9 @@ the supervisor stops them all and reports the failure through `Supervisor.wait_f
 """
 
 import logging
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from typing import Protocol
 
 import attrs
 import trio
@@ -21,26 +21,16 @@ Actor = Callable[[Started], Awaitable[None]]
 """Runs until it is cancelled, and calls its argument once it is ready for work."""
 
 
-@attrs.frozen
-class Restarts:
-    """At most `limit` restarts in any `window_s`. The first is immediate; later ones back off, doubling."""
-
-    limit: int
-    window_s: float = 60.0
-    backoff_s: float = 0.25
-
-    def delay_s(self, num_recent: int) -> float:
-        return self.backoff_s * 2.0 ** (num_recent - 1) if num_recent else 0.0
-
-
-NEVER = Restarts(limit=0)
+class Budget(Protocol):
+    def spend(self) -> float | None:
+        """How long to wait before a restart, or None if there may be no more."""
 
 
 @attrs.define
 class _Child:
     name: str
     actor: Actor
-    restarts: Restarts
+    restarts: Budget | None
     # Shielded, so that a cancellation from outside reaches the children one by one, in order.
     scope: trio.CancelScope = attrs.Factory(lambda: trio.CancelScope(shield=True))
     settled: trio.Event = attrs.Factory(trio.Event)  # it has started, or never will
@@ -56,7 +46,7 @@ class Supervisor:
         self._failed = trio.Event()
         self.failure: Exception | None = None
 
-    async def start(self, name: str, actor: Actor, restarts: Restarts = NEVER) -> None:
+    async def start(self, name: str, actor: Actor, restarts: Budget | None = None) -> None:
         """Return once the actor is ready. An error before then is raised here and is not retried."""
         child = _Child(name, actor, restarts)
         self._children.append(child)
@@ -94,7 +84,6 @@ class Supervisor:
 
     async def _keep_running(self, child: _Child) -> Exception | None:
         """Return the error that used up the child's budget, or None if it never started."""
-        recent: deque[float] = deque()
         while True:
             try:
                 await child.actor(child.settled.set)
@@ -105,14 +94,12 @@ class Supervisor:
             if not child.settled.is_set():
                 child.start_error = error
                 return None
-            while recent and recent[0] <= trio.current_time() - child.restarts.window_s:
-                recent.popleft()
-            if len(recent) >= child.restarts.limit:
-                log.error("%s failed and has no restarts left", child.name, exc_info=error)
+            delay_s = child.restarts.spend() if child.restarts else None
+            if delay_s is None:
+                log.error("The %s failed and has no restarts left", child.name, exc_info=error)
                 return error
-            log.warning("%s failed and will be restarted: %s", child.name, error)
-            await trio.sleep(child.restarts.delay_s(len(recent)))
-            recent.append(trio.current_time())
+            log.info("Restarting the %s in %g s", child.name, delay_s)
+            await trio.sleep(delay_s)
 
 
 @asynccontextmanager

@@ -1,11 +1,27 @@
-"""The device actor: opens the device, and carries messages between it and the step loop."""
+"""The device actor: opens the device, carries messages between it and the step loop, and watches its steps."""
+
+import math
+from contextlib import AsyncExitStack
 
 import attrs
 import trio
 
-from creche.engine.device.protocol import Answer, Command, Device, DeviceInfo, OpenDevice
+from creche.engine.device.protocol import (
+    Answer,
+    Command,
+    Copy,
+    Device,
+    DeviceInfo,
+    DeviceLostError,
+    Fault,
+    OpenDevice,
+    Step,
+)
+from creche.engine.events import DeviceFailed, Event, SuspectLeft
 from creche.engine.options import Options
-from creche.nursery import Mailbox, Started
+from creche.nursery import Mailbox, Restarts, Started
+
+MAX_DIAGNOSIS_RESTARTS = 64
 
 
 @attrs.frozen
@@ -17,34 +33,115 @@ class DeviceUp:
 class DeviceDown:
     """Follows the device's last answer, once it can no longer touch its blocks."""
 
+    fault: Fault
+    noted: trio.Event = attrs.Factory(trio.Event)
+
+
+class DeviceRestarts:
+    """Two budgets, so that hunting a poison request does not use up the one for a failing device."""
+
+    def __init__(self, options: Options) -> None:
+        window_s = 300 + 2 * options.max_restarts * options.step_timeout  # so that hangs can use it up too
+        self._device = self._due = Restarts(options.max_restarts, window_s)
+        self._diagnosis = Restarts(MAX_DIAGNOSIS_RESTARTS, window_s, backoff_s=0.0)
+
+    def observe(self, event: Event) -> None:
+        if isinstance(event, DeviceFailed) and event.diagnosing:
+            self._due = self._diagnosis
+        elif isinstance(event, SuspectLeft):  # blamed, or gone before it could be
+            self._device.refund(1)
+            self._diagnosis.refund(event.num_failures - 1)
+
+    def spend(self) -> float | None:
+        due, self._due = self._due, self._device
+        return due.spend()
+
 
 class DeviceActor:
     info: DeviceInfo  # from the first start on
 
     def __init__(self, open_device: OpenDevice, options: Options) -> None:
         self._open_device = open_device
+        self._options = options
         # Each step in flight admits at most a slot's worth of residencies, and each of those causes at
         # most a copy in, a copy out and a close.
         self._capacity = (options.depth + 2) * (3 * options.num_slots + 2)
         self.reports: Mailbox[Answer | DeviceUp | DeviceDown] = Mailbox(self._capacity)
         self.num_restarts = -1
+        self.is_up = False
 
     async def run(self, started: Started) -> None:
         try:
-            async with self._open_device() as device, trio.open_nursery() as nursery:
+            async with AsyncExitStack() as stack:
+                device = await self._open(stack)
                 self.info = device.info
                 self.num_restarts += 1
-                commands: Mailbox[Command] = Mailbox(self._capacity)
-                nursery.start_soon(_forward, commands, device, name="commands")
-                self.reports.post(DeviceUp(commands))
                 started()
+                await self._relay(device)
+        except Exception as error:
+            if self.num_restarts >= 0:
+                down = DeviceDown(
+                    error.fault if isinstance(error, DeviceLostError) else Fault("crash", str(error))
+                )
+                self.reports.post(down)
+                await down.noted.wait()  # triage decides which budget the restart comes out of
+            raise
+
+    async def _open(self, stack: AsyncExitStack) -> Device:
+        # The scope must enclose the device's own, so it stays, and loses its deadline once the device is up.
+        allowance = trio.CancelScope(relative_deadline=self._options.load_timeout)
+
+        def check_allowance() -> None:
+            if allowance.cancelled_caught:
+                raise DeviceLostError(f"loading took over {self._options.load_timeout:g} s (--load-timeout)")
+
+        stack.callback(check_allowance)
+        stack.enter_context(allowance)
+        device = await stack.enter_async_context(self._open_device())
+        allowance.deadline = math.inf
+        return device
+
+    async def _relay(self, device: Device) -> None:
+        commands: Mailbox[Command] = Mailbox(self._capacity)
+        watchdog = _Watchdog(self._options.step_timeout)
+        self.reports.post(DeviceUp(commands))
+        self.is_up = True
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(_forward, commands, device, watchdog, name="commands")
                 while True:
-                    self.reports.post(await device.receive())
+                    self.reports.post(await watchdog.receive(device))
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
         finally:
-            self.reports.post(DeviceDown())
+            self.is_up = False
 
 
-async def _forward(commands: Mailbox[Command], device: Device) -> None:
+class _Watchdog:
+    """A job begins when it is sent or when the one before it is answered, and its time runs only from then."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._num_unanswered = 0
+        self._scope = trio.CancelScope()
+
+    def expect(self) -> None:
+        self._num_unanswered += 1
+        if self._num_unanswered == 1:
+            self._scope.deadline = trio.current_time() + self._timeout_s
+
+    async def receive(self, device: Device) -> Answer:
+        deadline = trio.current_time() + self._timeout_s if self._num_unanswered else math.inf
+        with trio.CancelScope(deadline=deadline) as self._scope:
+            answer = await device.receive()
+            self._num_unanswered -= 1
+            return answer
+        raise DeviceLostError(f"a step took over {self._timeout_s:g} s (--step-timeout)", "timeout")
+
+
+async def _forward(commands: Mailbox[Command], device: Device, watchdog: _Watchdog) -> None:
     while True:
         for command in await commands.collect():
+            if isinstance(command, Step | Copy):
+                watchdog.expect()
             await device.send(command)

@@ -10,7 +10,6 @@ import os
 import signal
 import socket
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -66,12 +65,8 @@ def _be_worker(fd: int, loader_pid: int, make_runner: Callable[[], Runner]) -> N
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() == loader_pid:
             serve(wire.BlockingChannel(fd), make_runner)
-    except (EOFError, ConnectionError):
-        pass
-    except BaseException:
-        traceback.print_exc()
+    finally:
         os._exit(1)
-    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ import attrs
 import trio
 
 from creche.engine.device import wire
-from creche.engine.device.protocol import Answer, Command, Device, DeviceInfo, DeviceLostError
+from creche.engine.device.protocol import Answer, Command, Device, DeviceInfo, DeviceLostError, Fault
 from creche.engine.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,11 @@ log = logging.getLogger(__name__)
 # -P keeps the current folder off sys.path, where an `http` or `kernels` of its own could shadow a library.
 LOADER_COMMAND = (sys.executable, "-P", "-m", "creche.engine.device.loader")
 REAP_TIMEOUT_S = 10.0
+
+
+class _ClosedError(DeviceLostError):
+    def __init__(self) -> None:
+        super().__init__("the worker has exited")
 
 
 class _Channel:
@@ -42,17 +47,19 @@ class _Channel:
                 rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [attach.fileno()]).tobytes())
                 await self.stream.socket.sendmsg([data], [rights])
         except (trio.BrokenResourceError, OSError):
-            raise DeviceLostError("the worker has exited") from None
+            pass  # `receive` reports it, after the answers that are still on their way
 
     async def receive(self) -> Any:
         try:
             while not self._frames.messages:
                 self._frames.feed(await self.stream.receive_some(wire.RECEIVE_BYTES))
         except (trio.BrokenResourceError, EOFError):
-            raise DeviceLostError("the worker has exited") from None
+            raise _ClosedError from None
         message = self._frames.messages.popleft()
         if isinstance(message, wire.Refused):
             raise StartupError(message.reason)
+        if isinstance(message, Fault):
+            raise DeviceLostError(message.detail, message.kind)
         return message
 
     def close(self) -> None:
@@ -85,13 +92,18 @@ class Workers:
         loader = await self._ensure_loader()
         ours, theirs = socket.socketpair()
         channel = _Channel(ours)
+        closed = False
         try:
             with theirs:
                 await loader.send(wire.FORK, attach=theirs)
             yield _Worker(await channel.receive(), channel)
+        except _ClosedError:
+            closed = True
         finally:
-            await self._reap(loader)
+            fate = await self._reap(loader)
             channel.close()
+        if closed:
+            raise DeviceLostError(f"the worker {fate}")
 
     async def aclose(self) -> None:
         if self._loader is None:
@@ -135,12 +147,16 @@ class Workers:
             log.warning("%s", loaded.warning)
         return channel
 
-    async def _reap(self, loader: _Channel) -> None:
-        """Return only once the worker is dead. If the loader cannot say so, it goes too."""
+    async def _reap(self, loader: _Channel) -> str:
+        """Say how the worker ended, once it is dead. If the loader cannot tell, it goes too."""
         with trio.move_on_after(REAP_TIMEOUT_S, shield=True), suppress(DeviceLostError):
             await loader.send(wire.REAP)
             reaped: wire.Reaped = await loader.receive()
-            if reaped.exit_code != -signal.SIGKILL:
-                log.warning("the worker exited with code %d", reaped.exit_code)
-            return
+            code = reaped.exit_code
+            return (
+                f"exited with code {code}"
+                if code >= 0
+                else f"died of signal {-code} ({signal.strsignal(-code)})"
+            )
         await self.aclose()
+        return "was lost with the process that loaded the model"

@@ -5,7 +5,7 @@ A device runs steps and copies in the order they were sent, and answers each exa
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from typing import Literal, Protocol
 
 import attrs
 
@@ -126,8 +126,21 @@ class DeviceInfo:
     speed: Speed
 
 
+FaultKind = Literal["crash", "timeout", "out of memory"]
+
+
+@attrs.frozen
+class Fault:
+    kind: FaultKind
+    detail: str
+
+
 class DeviceLostError(Exception):
-    """The device is gone, with all of its KV."""
+    """The device is gone, or must go, with all of its KV. Every answer before the fault has been received."""
+
+    def __init__(self, detail: str, kind: FaultKind = "crash") -> None:
+        super().__init__(detail)
+        self.fault = Fault(kind, detail)
 
 
 class Device(Protocol):

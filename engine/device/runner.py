@@ -11,7 +11,7 @@ import torch
 from creche.engine.device.backlog import Span
 from creche.engine.device.loading import LoadedModel, cache_shape
 from creche.engine.device.protocol import Copy, DeviceInfo, Logprob, Opening, Recipe, Row, RowResult, Speed
-from creche.engine.device.sampler import Line, lines_of, read_logits
+from creche.engine.device.sampler import Line, Reading, lines_of, read_logits
 from creche.engine.models.decoder import Activations
 from creche.kernels.ops import Batch
 
@@ -93,7 +93,7 @@ class Runner:
         batch, activations = self._batch.first(num_tokens), self._activations.first(num_tokens)
         return self._decoder.ops.record(lambda: self._decoder.forward(batch, self._cache, activations))
 
-    def _read(self, lines: Sequence[Line]) -> list[Logprob | None]:
+    def _read(self, lines: Sequence[Line]) -> list[Reading]:
         readings = []
         for first in range(0, len(lines), MAX_LINES):
             some = lines[first : first + MAX_LINES]
@@ -103,11 +103,11 @@ class Runner:
         return readings
 
 
-def _result(span: Span, readings: Sequence[Logprob | None]) -> RowResult:
+def _result(span: Span, readings: Sequence[Reading]) -> RowResult:
     row = span.row
-    valid = [reading for reading in readings if reading is not None]
+    valid = [reading for reading in readings if isinstance(reading, Logprob)]
     if len(valid) < len(readings):
-        return RowResult(row.residency_id, row.start, error="the model's logits were not finite")
+        return RowResult(row.residency_id, row.start, error=next(r for r in readings if isinstance(r, str)))
     if not span.samples:
         return RowResult(row.residency_id, row.stop, prompt_logprobs=tuple(valid))
     sampled = valid.pop()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from creche.engine.device.backlog import Span
 from creche.engine.device.protocol import Logprob, Recipe
+from creche.engine.errors import first_line
 from creche.kernels.ops import Draw, Ops
 
 MIN_LOGPROB = -9999.0  # JSON has no -inf
@@ -46,15 +47,28 @@ def draw_at(recipe: Recipe, position: int) -> Draw:
     return Draw(recipe.temperature, recipe.top_k, recipe.top_p, recipe.min_p, uniform)
 
 
-def read_logits(ops: Ops, logits: Tensor, lines: Sequence[Line]) -> list[Logprob | None]:
-    """Each line's token, with its logprobs if they are wanted; None where the logits are not finite."""
+Reading = Logprob | str
+"""A line's token, with its logprobs if they are wanted; or why it has none."""
+
+
+def read_logits(ops: Ops, logits: Tensor, lines: Sequence[Line]) -> list[Reading]:
+    """If reading the lines together raises, each is read alone, and only those that raise again fail."""
+    try:
+        return _read_together(ops, logits, lines)
+    except Exception as error:
+        if len(lines) == 1:
+            return [f"sampling failed with {type(error).__name__}: {first_line(error)[:300]}"]
+    return [read_logits(ops, logits[index : index + 1], [line])[0] for index, line in enumerate(lines)]
+
+
+def _read_together(ops: Ops, logits: Tensor, lines: Sequence[Line]) -> list[Reading]:
     sampled = ops.sample(logits, [line.draw for line in lines])
     wanted = any(line.num_top is not None for line in lines)
     normalizers = ops.log_normalizers(logits) if wanted else []
-    readings: list[Logprob | None] = []
+    readings: list[Reading] = []
     for index, (line, token_id) in enumerate(zip(lines, sampled, strict=True)):
         if token_id is None:
-            readings.append(None)
+            readings.append("the model's logits were not finite")
         elif line.num_top is None:
             readings.append(Logprob(token_id, math.nan, ()))
         else:

@@ -11,7 +11,7 @@ from collections import deque
 import attrs
 import msgspec
 
-from creche.engine.device.protocol import Close, Copied, Copy, DeviceInfo, Step, StepResult, Withdraw
+from creche.engine.device.protocol import Close, Copied, Copy, DeviceInfo, Fault, Step, StepResult, Withdraw
 from creche.engine.models.config import ModelConfig
 from creche.engine.options import Options
 
@@ -47,7 +47,7 @@ class Reaped:
 
 KINDS: tuple[type, ...] = (
     *(Load, Loaded, Refused, Reaped, DeviceInfo),
-    *(Step, Copy, Close, Withdraw, StepResult, Copied),
+    *(Step, Copy, Close, Withdraw, StepResult, Copied, Fault),
 )
 HEADER = struct.Struct("<BI")
 RECEIVE_BYTES = 1 << 16

@@ -1,17 +1,33 @@
 """The worker's loop. It reads its socket between steps, so a command waits for at most the one running."""
 
+import re
 import time
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn, cast
 
 from creche.engine.device import wire
 from creche.engine.device.backlog import Backlog
-from creche.engine.device.protocol import Command, Copied, Copy, StepResult
+from creche.engine.device.protocol import Command, Copied, Copy, Fault, StepResult
 from creche.engine.device.runner import Runner
+from creche.engine.errors import first_line
 
 
-def serve(engine: wire.BlockingChannel, make_runner: Callable[[], Runner]) -> NoReturn:
-    runner = make_runner()
+def serve(engine: wire.BlockingChannel, make_runner: Callable[[], Runner]) -> None:
+    """Returns after reporting a fault. The worker is then replaced, with whatever the step left behind."""
+    try:
+        _run(engine, make_runner())
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        detail = (
+            f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {first_line(error)[:300]}"
+        )
+        no_memory = isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error))
+        engine.send(Fault("out of memory" if no_memory else "crash", detail))
+
+
+def _run(engine: wire.BlockingChannel, runner: Runner) -> NoReturn:
     engine.send(runner.warm_up())
     backlog = Backlog()
     while True:

@@ -1,6 +1,8 @@
 """The door: turns what a caller sent into a `Request` that is certain to be runnable, or refuses it."""
 
+from array import array
 from collections.abc import Mapping, Sequence
+from hashlib import sha256
 from typing import TypeVar
 
 import attrs
@@ -34,6 +36,7 @@ class Order:
     index: int
     prompt: tuple[int, ...]
     recipe: Recipe
+    fingerprint: bytes  # the same whenever this prompt is sent with these settings
 
 
 @attrs.frozen
@@ -61,8 +64,9 @@ class Door:
         for prompt in prompts:
             token_ids, param = self._encode(prompt)
             recipe = self._recipe(sampling, seed, self._max_length(len(token_ids), sampling.max_tokens, param))
+            fingerprint = sha256(repr(sampling).encode() + array("q", token_ids).tobytes()).digest()
             for choice in range(sampling.n):
-                orders.append(Order(len(orders), token_ids, attrs.evolve(recipe, choice=choice)))
+                orders.append(Order(len(orders), token_ids, attrs.evolve(recipe, choice=choice), fingerprint))
         return tuple(orders)
 
     def _encode(self, prompt: object) -> tuple[tuple[int, ...], str]:

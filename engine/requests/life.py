@@ -2,18 +2,20 @@
 
 import logging
 from contextlib import ExitStack
+from functools import partial
 
 import trio
 
 from creche.engine.errors import CrecheError, DeadlineError, EngineStoppedError, GenerationError
 from creche.engine.events import Ended, Generated, Observer
-from creche.engine.requests.door import Request
+from creche.engine.requests.door import Order, Request
 from creche.engine.requests.outbox import Outbox
 from creche.engine.requests.results import Delta
 from creche.engine.requests.tokenizer import Tokenizer
 from creche.engine.requests.transcript import Transcript
 from creche.engine.scheduling.loop import StepLoop
 from creche.engine.scheduling.residency import Ticket
+from creche.nursery import Gate
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,8 @@ class Life:
         self.outbox = Outbox(MAX_UNREAD_TOKENS * len(request.orders))
         self.transcripts = [Transcript(order, request.sampling, tokenizer) for order in request.orders]
         self.tickets: list[Ticket] = []
+        self.begun = False  # it has passed the gate that a pause shuts
+        self.poison: Order | None = None
         self.over = trio.Event()
         self._loop = loop
         self._emit = emit
@@ -40,20 +44,16 @@ class Life:
             self._ending = outcome, error
             self.scope.cancel()
 
-    async def run(self) -> None:
-        request = self.request
+    async def run(self, gate: Gate) -> None:
         try:
             with self.scope, ExitStack() as stack:
-                self.tickets = [
-                    stack.enter_context(
-                        self._loop.ticket(
-                            request.id, request.arrival, request.priority, request.salt, self.scope
-                        )
-                    )
-                    for _ in self.transcripts
-                ]
+                await gate.wait()
+                self.begun = True
                 async with trio.open_nursery() as siblings:
-                    for transcript, ticket in zip(self.transcripts, self.tickets, strict=True):
+                    for transcript in self.transcripts:
+                        blame = partial(self._blame, transcript.order)
+                        ticket = stack.enter_context(self._loop.ticket(self.request, self.scope, blame))
+                        self.tickets.append(ticket)
                         siblings.start_soon(
                             self._contain, transcript, ticket, name=f"choice {transcript.order.index}"
                         )
@@ -75,11 +75,15 @@ class Life:
         try:
             await self._generate(transcript, ticket)
         except CrecheError as error:
-            log.error("request %r failed: %s", self.request.id, error)
+            log.error("Request %r failed: %s", self.request.id, error)
             self.cancel("error", error)
         except Exception:
-            log.exception("request %r failed", self.request.id)
+            log.exception("Request %r failed", self.request.id)
             self.cancel("error", GenerationError("the request failed with an internal error; see the log"))
+
+    def _blame(self, order: Order) -> None:
+        self.poison = order
+        self.cancel("error", GenerationError("this request crashes or hangs the model, and was ended"))
 
     def _deliver(self, transcript: Transcript, delta: Delta) -> None:
         self.outbox.put(delta)

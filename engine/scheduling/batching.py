@@ -30,27 +30,32 @@ class Batcher:
     def __init__(self, options: Options, costs: CostModel) -> None:
         self._options = options
         self._costs = costs
+        self._target_s = min(TARGET_STEP_S, options.step_timeout / 4)
         self._allowance = 0.0  # work that outranked rows may do; negative while they are in debt
         self.prefill_next = True  # whose turn it is, when prompts and decoding do not share steps
 
     @property
     def work_budget(self) -> float:
         # A model so large that its fixed cost nears the target still gets steps that are mostly work.
-        return max(TARGET_STEP_S / self._costs.token_s - self._costs.step_work, 3 * self._costs.step_work)
+        return max(self._target_s / self._costs.token_s - self._costs.step_work, 3 * self._costs.step_work)
 
     @property
     def max_num_prefill_tokens(self) -> float:
         return min(self.work_budget, self._options.max_num_batched_tokens)
 
-    def draft(self, ready: Sequence[Residency]) -> Draft:
+    def draft(self, ready: Sequence[Residency], max_tokens: int) -> Draft:
         """`ready` is in rank order, and each of its members has a block for its next position."""
+        if len(ready) > max_tokens:  # steps have been shrunk, so rows take turns
+            due = set(sorted(ready, key=lambda r: r.last_step or 0)[:max_tokens])
+            ready = [residency for residency in ready if residency in due]
         protected, outranked = self._split(ready)
         if self._options.enable_chunked_prefill:
-            return self._fill(protected, outranked)
+            return self._fill(protected, outranked, max_tokens)
         for prefill in (self.prefill_next, not self.prefill_next):
             draft = self._fill(
                 [r for r in protected if r.in_prefill == prefill],
                 list(takewhile(lambda r: r.in_prefill == prefill, outranked)),  # noqa: B023
+                max_tokens,
             )
             if draft.rows:
                 self.prefill_next = not prefill
@@ -74,8 +79,8 @@ class Batcher:
         outranked.sort(key=lambda r: r.last_step or 0)
         return protected, outranked
 
-    def _fill(self, protected: Sequence[Residency], outranked: Sequence[Residency]) -> Draft:
-        draft = Draft(self._options.max_num_batched_tokens)
+    def _fill(self, protected: Sequence[Residency], outranked: Sequence[Residency], max_tokens: int) -> Draft:
+        draft = Draft(max_tokens)
         prompts = []
         for residency in protected:
             if residency.planned < residency.prefill_stop:

@@ -33,6 +33,10 @@ class Flights:
         self._flights.append(flight)
         self.unsent.append(flight.command)
 
+    @property
+    def running(self) -> Step | Copy | None:
+        return self._flights[0].command if self._flights else None
+
     def land(self) -> Flight:
         """End the oldest flight, which is the one that the device answers next."""
         flight = self._flights.popleft()

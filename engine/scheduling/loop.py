@@ -1,6 +1,6 @@
 """The step loop: the only task that plans steps and applies results, and the requests' way in to it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 
@@ -10,9 +10,10 @@ from creche.engine.device.actor import DeviceActor, DeviceDown, DeviceUp
 from creche.engine.device.protocol import Command, Opening, Recipe, RowResult
 from creche.engine.events import Observer
 from creche.engine.options import Options
+from creche.engine.requests.door import Request
 from creche.engine.scheduling.planner import Planner
 from creche.engine.scheduling.residency import Ticket
-from creche.nursery import Mailbox, Started
+from creche.nursery import Gate, Mailbox, Started
 
 
 class StepLoop:
@@ -21,6 +22,7 @@ class StepLoop:
         self._mailbox = device.reports
         self._priority_aging = options.priority_aging
         self._numbers = count()
+        self.idle = Gate()  # open while the device has nothing to answer
 
     async def run(self, started: Started) -> None:
         device: Mailbox[Command] | None = None
@@ -32,26 +34,32 @@ class StepLoop:
                         device = report.commands
                     elif isinstance(report, DeviceDown):
                         device = None
-                        self.planner.reset()
+                        self.planner.fail(report.fault)
+                        report.noted.set()
                     else:
                         self.planner.apply(report)
                 if device is not None:
                     for command in self.planner.plan():
                         device.post(command)
+                self.idle.set(is_open=self.planner.is_idle)
         finally:
             self.planner.reset()  # no step follows, so the blocks will not be used again
+            self.idle.set(is_open=True)
+
+    def freeze(self, frozen: bool) -> None:
+        """While frozen, queued steps are withdrawn and none is planned."""
+        self.planner.frozen = frozen
+        self._mailbox.wake()
 
     @contextmanager
-    def ticket(
-        self, request_id: str, arrival: float, priority: int, salt: bytes | None, scope: trio.CancelScope
-    ) -> Iterator[Ticket]:
+    def ticket(self, request: Request, scope: trio.CancelScope, blame: Callable[[], None]) -> Iterator[Ticket]:
         """A choice's place in the order, and the owner of its blocks in the swap space."""
-        rank = (arrival + priority * self._priority_aging, next(self._numbers))
-        ticket = Ticket(request_id, rank, priority, salt, scope)
+        rank = (request.arrival + request.priority * self._priority_aging, next(self._numbers))
+        ticket = Ticket(request.id, rank, request.priority, request.salt, scope, blame)
         try:
             yield ticket
         finally:
-            self.planner.swap.drop(ticket)
+            self.planner.retire(ticket)
 
     @contextmanager
     def reside(

@@ -12,7 +12,9 @@ from creche.engine.device.protocol import (
     Command,
     Copy,
     DeviceInfo,
+    Fault,
     Opening,
+    Recipe,
     Row,
     RowResult,
     Step,
@@ -30,6 +32,10 @@ from creche.engine.scheduling.flights import Flight, Flights
 from creche.engine.scheduling.residency import Residency, Scope, Ticket
 from creche.engine.scheduling.roster import Roster
 from creche.engine.scheduling.swap import SwapSpace
+from creche.engine.scheduling.triage import Triage
+
+# The known-good step: one token, greedy, under an id that no residency has.
+CANARY = Opening(-1, (0,), Recipe(0, 0, 0.0, 0, 1.0, 0.0, (), 2, None, None), (0, 0))
 
 
 class Planner:
@@ -42,11 +48,13 @@ class Planner:
         self.pool = BlockPool(device.num_blocks, keep_cached=options.enable_prefix_caching)
         self.swap = SwapSpace(device.num_host_blocks, options.block_size, self._flights)
         self.roster = Roster(options, self.pool, self.swap, self._flights, emit)
+        self._triage = Triage(options, emit)
         self._step_numbers = count(1)
         self._opened: dict[int, Residency] = {}  # those that the device has been told of
         self._closed: list[int] = []  # and those of them that have left since the last plan
         self._urgent_arrival = False
         self._withdrawing = False
+        self.frozen = False  # no step is planned while this is set
 
     def join(
         self, ticket: Ticket, opening: Opening, scope: Scope, deliver: Callable[[RowResult], None]
@@ -78,13 +86,21 @@ class Planner:
         if self._opened.pop(residency.id, None) is not None:
             self._closed.append(residency.id)
 
+    def retire(self, ticket: Ticket) -> None:
+        self.swap.drop(ticket)
+        self._triage.left(ticket)
+
+    @property
+    def is_idle(self) -> bool:
+        return self._flights.running is None
+
     def plan(self) -> list[Command]:
         """Everything that should be sent to the device now."""
         commands = self._flights.unsent = []
         if self._closed:
             commands.append(Close(tuple(self._closed)))
             self._closed.clear()
-        if self._urgent_arrival:
+        if self._urgent_arrival or self.frozen:
             self._urgent_arrival = False
             self._batcher.prefill_next = True
             if self._flights.num_steps and not self._withdrawing:
@@ -102,15 +118,26 @@ class Planner:
             return
         assert isinstance(answer, StepResult)
         for result in answer.rows:
+            if result.residency_id == CANARY.residency_id:
+                self._triage.device_proved()
             residency = self._opened.get(result.residency_id)
             if residency is not None and residency.alive:
                 self._advance(residency, result)
-        if answer.rows:
+        if flight.command.openings == (CANARY,):
+            self._closed.append(CANARY.residency_id)
+        elif answer.rows:
             self._account(flight.command, flight.work, answer)
         if self._withdrawing and not self._flights.num_steps:
             self._withdrawing = False
             for resident in self.roster.residents:
                 resident.planned = resident.computed
+
+    def fail(self, fault: Fault) -> None:
+        running = self._flights.running
+        rows = running.rows if isinstance(running, Step) and running.openings != (CANARY,) else ()
+        present = [(r.ticket, row) for row in rows if (r := self._opened.get(row.residency_id))]
+        self._emit(self._triage.device_failed(fault, present, len(rows) - len(present)))
+        self.reset()
 
     def reset(self) -> None:
         """The device is dead, and all KV with it. Every resident queues again, from its transcript."""
@@ -126,9 +153,17 @@ class Planner:
 
     def _plan_step(self) -> bool:
         # Until a victim has queued again, those ranked after it could take its place.
-        if self.roster.evicted or not self.roster.admit(self._batcher.max_num_prefill_tokens):
+        if self.frozen or self.roster.evicted:
             return False
-        draft = self._batcher.draft(self.roster.grow())
+        if self._triage.device_unproven:
+            self._launch_canary()
+            return False
+        if not self.roster.admit(self._batcher.max_num_prefill_tokens):
+            return False
+        ready, max_tokens = self.roster.grow(), self._triage.limit.num_tokens
+        if isolated := self._triage.isolated_row(ready):
+            ready, max_tokens = [isolated[0]], isolated[1]
+        draft = self._batcher.draft(ready, max_tokens)
         if not draft.rows:
             return False
         number = next(self._step_numbers)
@@ -144,12 +179,22 @@ class Planner:
         self._flights.launch(Flight(Step(tuple(rows), tuple(openings)), leases, work=draft.work))
         return True
 
+    def _launch_canary(self) -> None:
+        if self.is_idle and self.pool.num_available:
+            lease = Lease(self.pool)
+            lease.extend(1)
+            self._flights.launch(
+                Flight(Step((Row(CANARY.residency_id, 0, 1, lease.blocks),), (CANARY,)), [lease])
+            )
+            lease.close()
+
     def _advance(self, residency: Residency, result: RowResult) -> None:
         if result.error is not None:
             residency.ended = True
             residency.deliver(result)
             return
         residency.computed = result.position
+        self._triage.advanced(residency.ticket, result.position)
         if residency.keys is not None:
             while residency.num_published < result.position // self._options.block_size:
                 index = residency.num_published
@@ -170,4 +215,6 @@ class Planner:
         else:
             computed = {row.residency_id for row in result.rows}
             rows = tuple(row for row in rows if row.residency_id in computed)
-        self._emit(Stepped(len(rows), sum([row.stop - row.start for row in rows]), result.duration_s))
+        num_tokens = sum([row.stop - row.start for row in rows])
+        self._triage.limit.observe(num_tokens, result.duration_s)
+        self._emit(Stepped(len(rows), num_tokens, result.duration_s))

@@ -35,6 +35,7 @@ class Ticket:
     priority: int
     salt: bytes | None  # None keeps its blocks out of the prefix cache
     request_scope: Scope
+    blame: Callable[[], None] = lambda: None  # ends the request, as the cause of the device's failures
     swapped: Swapped | None = None
     num_cached_tokens: int | None = None  # found in the cache when it was first admitted
     num_preemptions: int = 0

@@ -8,6 +8,7 @@ from creche.engine import events
 from creche.engine.api import Engine
 from creche.engine.device.protocol import Logprob
 from creche.engine.errors import (
+    AbortedError,
     CrecheError,
     DeadlineError,
     EngineStoppedError,
@@ -25,6 +26,7 @@ from creche.engine.startup import open_engine
 from creche.engine.status import Status
 
 __all__ = [
+    "AbortedError",
     "Chat",
     "CrecheError",
     "DeadlineError",

@@ -1,3 +1,4 @@
 from creche.cli import main
 
-main()
+if __name__ == "__main__":  # `creche fuzz` starts its jobs by importing this
+    main()

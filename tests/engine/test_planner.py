@@ -99,7 +99,7 @@ class PlannerMachine(RuleBasedStateMachine):
         assert choice.tokens == choice.expected[: len(choice.tokens)]
         if choice.tokens == choice.expected or choice.ticket.request_scope.cancel_called:
             self.planner.leave(choice.residency)
-            self.planner.swap.drop(choice.ticket)
+            self.planner.retire(choice.ticket)
             self.choices.remove(choice)
         elif choice.residency.scope.cancel_called:
             self.planner.leave(choice.residency)

@@ -3,6 +3,7 @@
 import click
 
 from creche.cli.bench import bench
+from creche.cli.fuzz import fuzz
 from creche.cli.serve import serve
 
 
@@ -14,3 +15,4 @@ def main() -> None:
 
 main.add_command(serve)
 main.add_command(bench)
+main.add_command(fuzz)

@@ -42,7 +42,15 @@ def flags_for(group: type[Any]) -> list[click.Parameter]:
         name = flag(field.name)
         spelling = f"{name}/--no-{name[2:]}" if kind is bool else name
         flags.append(
-            click.Option([spelling], type=kind, default=field.default, show_default=True, help=describe(field))
+            click.Option(
+                [spelling],
+                type=kind,
+                default=field.default,
+                show_default=True,
+                envvar=field.metadata["env"],
+                show_envvar=True,
+                help=describe(field),
+            )
         )
     return flags
 

@@ -2,7 +2,9 @@
 
 import gc
 import logging
+import os
 import signal
+import sys
 from typing import Any
 
 import click
@@ -25,11 +27,16 @@ def serve(model_argument: str | None, model: str | None, **values: Any) -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.getLogger("creche").addHandler(handler)
     logging.getLogger("creche").setLevel(logging.INFO)
+    code = 0
     try:
         options = ServerOptions(**values_for(ServerOptions, values))
         trio.run(_serve, model, options, values_for(creche.Options, values))
     except creche.CrecheError as error:
-        raise click.ClickException(str(error)) from None
+        click.ClickException(str(error)).show()
+        code = 1
+    # Everything of ours has stopped. A normal exit would wait for a download or an import in its thread.
+    sys.stderr.flush()
+    os._exit(code)
 
 
 async def _serve(model: str, options: ServerOptions, engine_options: dict[str, Any]) -> None:

@@ -1,0 +1,127 @@
+"""Triage: after a step takes the device down, find out whether a request, a size or the device is at fault.
+
+1. Every row of the step becomes a suspect, and is retried like anybody else. Passing clears it.
+2. A suspect that fails there again gets steps to itself.
+3. One that then fails twice more is blamed, but only once a known-good step has passed on the new device.
+
+A step that timed out or ran out of memory may only have been too large. Steps shrink, and such a failure
+counts against a suspect only when it is down to one token.
+"""
+
+from collections.abc import Sequence
+
+import attrs
+
+from creche.engine.device.protocol import Fault, Row
+from creche.engine.events import Blamed, DeviceFailed, Observer, SuspectLeft
+from creche.engine.options import Options
+from creche.engine.scheduling.residency import Residency, Ticket
+
+MARGIN_TOKENS = 8  # a suspect is watched this far past its failure, in case it fails at every token
+CALM_STEPS = 10_000  # after this many without shrinking, earlier trouble is forgotten
+
+
+@attrs.define
+class _Suspicion:
+    start: int  # the positions of the row that failed
+    stop: int
+    num_failures: int = 0
+    num_failures_alone: int = 0
+    max_tokens: int | None = None  # in a row, from `start` on
+    passed: bool = False
+
+    @property
+    def isolated(self) -> bool:
+        return self.num_failures >= 2
+
+
+class StepLimit:
+    """The most tokens in a step. It falls at once and grows back by doubling, more slowly after each fall."""
+
+    def __init__(self, options: Options) -> None:
+        self._ceiling = options.max_num_batched_tokens
+        self._safe_s = options.step_timeout / 4
+        self.restore()
+
+    def restore(self) -> None:
+        self.num_tokens = self._ceiling
+        self._patience = 0  # full steps that must pass before each doubling
+        self._num_passed = self._num_calm = 0
+
+    def shrink(self, num_tokens: int) -> None:
+        self.num_tokens = max(min(num_tokens, self.num_tokens) // 2, 1)
+        self._patience = min(self._patience * 8, CALM_STEPS) or 1
+        self._num_passed = self._num_calm = 0
+
+    def observe(self, num_tokens: int, duration_s: float) -> None:
+        self._num_calm += 1
+        if self._num_calm > CALM_STEPS:
+            self._patience = min(self._patience, 1)
+        if num_tokens >= self.num_tokens and duration_s < self._safe_s:
+            self._num_passed += 1
+            if self._num_passed >= self._patience:
+                self.num_tokens, self._num_passed = min(2 * self.num_tokens, self._ceiling), 0
+
+
+class Triage:
+    def __init__(self, options: Options, emit: Observer) -> None:
+        self._emit = emit
+        self._suspects: dict[Ticket, _Suspicion] = {}
+        self.limit = StepLimit(options)
+        self.device_unproven = False  # a new device runs the known-good step before any other
+
+    def device_failed(self, fault: Fault, rows: Sequence[tuple[Ticket, Row]], num_gone: int) -> DeviceFailed:
+        """`rows` are those of the step that was running, less the `num_gone` whose requests have left."""
+        if self.device_unproven:  # it fails with no help from anybody
+            self._suspects.clear()
+        self.device_unproven = True
+
+        num_tokens = sum(row.stop - row.start for _, row in rows)
+        too_large = fault.kind != "crash"
+        repeated = alone = False
+        for ticket, row in rows:
+            suspicion = self._suspects.get(ticket)
+            if suspicion is None or row.stop <= suspicion.start:
+                suspicion = self._suspects[ticket] = _Suspicion(row.start, row.stop)
+            repeated |= suspicion.num_failures > 0
+            alone = suspicion.isolated and len(rows) == 1
+            suspicion.start, suspicion.stop, suspicion.passed = row.start, row.stop, False
+            suspicion.num_failures += 1
+            if too_large:
+                suspicion.max_tokens = max((row.stop - row.start) // 8, 1)
+            if alone and (num_tokens == 1 or not too_large):
+                suspicion.num_failures_alone += 1
+        if not alone and num_tokens > 1 and (too_large or (repeated and len(rows) > 1)):
+            self.limit.shrink(num_tokens)
+        shapes = tuple((ticket.request_id, row.start, row.stop) for ticket, row in rows)
+        return DeviceFailed(fault.kind, fault.detail, shapes, diagnosing=repeated or num_gone > 0)
+
+    def device_proved(self) -> None:
+        self.device_unproven = False
+        for ticket, suspicion in self._suspects.items():
+            if suspicion.num_failures_alone >= 2 and not ticket.request_scope.cancel_called:
+                self.limit.restore()
+                self._emit(Blamed(ticket.request_id))
+                ticket.blame()
+
+    def isolated_row(self, ready: Sequence[Residency]) -> tuple[Residency, int] | None:
+        """The suspect that the next step is for, if any is, and the most tokens that it may compute."""
+        for residency in ready if self._suspects else ():
+            suspicion = self._suspects.get(residency.ticket)
+            if suspicion is not None and suspicion.isolated:
+                limit = self.limit.num_tokens
+                if suspicion.max_tokens is not None:
+                    limit = min(limit, max(suspicion.start - residency.planned, suspicion.max_tokens))
+                return residency, limit
+        return None
+
+    def advanced(self, ticket: Ticket, position: int) -> None:
+        if self._suspects and (suspicion := self._suspects.get(ticket)):
+            suspicion.passed = position >= suspicion.stop
+            if position >= suspicion.stop + MARGIN_TOKENS:
+                del self._suspects[ticket]
+
+    def left(self, ticket: Ticket) -> None:
+        suspicion = self._suspects.pop(ticket, None)
+        if suspicion is not None and not suspicion.passed:
+            self._emit(SuspectLeft(ticket.request_id, suspicion.num_failures))

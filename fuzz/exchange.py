@@ -1,0 +1,73 @@
+"""One HTTP request on a bare stream, so that the caller decides how and when the connection ends."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import attrs
+import h11
+import msgspec
+import trio
+
+
+@attrs.define
+class Exchange:
+    """Fills in as the reply arrives, and so is valid after a cancellation too."""
+
+    status: int | None = None
+    payloads: list[Any] = attrs.Factory(list)  # the events of a stream, or the one JSON body
+    complete: bool = False
+
+    @property
+    def error(self) -> Any:
+        return next((p["error"] for p in self.payloads if isinstance(p, dict) and p.get("error")), None)
+
+    @property
+    def choices(self) -> list[Any]:
+        return [choice for p in self.payloads if isinstance(p, dict) for choice in p.get("choices") or ()]
+
+    async def post(
+        self,
+        stream: trio.abc.Stream,
+        path: str,
+        body: object,
+        *,
+        headers: Mapping[str, str] | None = None,
+        stall_s: float = 0.0,
+    ) -> None:
+        """Returns early, with `complete` unset, if the connection breaks."""
+        data = body if isinstance(body, bytes) else msgspec.json.encode(body)
+        fields = {"Host": "localhost", "Content-Type": "application/json", "Content-Length": str(len(data))}
+        parser = h11.Connection(h11.CLIENT)
+        request = h11.Request(method="POST", target=path, headers=list({**fields, **(headers or {})}.items()))
+        with suppress(trio.BrokenResourceError, h11.RemoteProtocolError):
+            await stream.send_all(
+                b"".join(parser.send(e) or b"" for e in (request, h11.Data(data), h11.EndOfMessage()))
+            )
+            if stall_s:
+                await trio.sleep(stall_s)
+            await self._read(stream, parser)
+
+    async def _read(self, stream: trio.abc.Stream, parser: h11.Connection) -> None:
+        pending, streamed = b"", False
+        while not isinstance(event := parser.next_event(), h11.EndOfMessage | h11.ConnectionClosed):
+            if event is h11.NEED_DATA:
+                parser.receive_data(bytes(await stream.receive_some()))
+            elif isinstance(event, h11.Response):
+                self.status = event.status_code
+                streamed = b"text/event-stream" in dict(event.headers).get(b"content-type", b"")
+            elif isinstance(event, h11.Data):
+                pending += event.data
+                if streamed:
+                    *lines, pending = pending.split(b"\n")
+                    self.payloads += [_decode(line[5:]) for line in lines if line.startswith(b"data:")]
+        if pending and not streamed:
+            self.payloads.append(_decode(pending))
+        self.complete = isinstance(event, h11.EndOfMessage)
+
+
+def _decode(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        return data.strip().decode(errors="replace")

@@ -1,0 +1,140 @@
+"""Faults, injected by wrapping a device. The engine has no test hooks, and cannot tell these from real ones."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Literal
+
+import attrs
+import trio
+
+from creche.engine.device.protocol import (
+    Answer,
+    Close,
+    Command,
+    Copy,
+    Device,
+    DeviceLostError,
+    Row,
+    RowResult,
+    Step,
+    StepResult,
+)
+
+Effect = Literal["crash", "hang", "out of memory", "nan"]
+
+
+@attrs.frozen
+class _Poison:
+    prompt: tuple[int, ...]
+    position: int
+    effect: Effect
+
+
+class Faults:
+    """Pass one as `wrap` to `open_simulated_engine`, and call its methods at any moment."""
+
+    def __init__(self) -> None:
+        self._device: _FaultyDevice | None = None
+        self.poisons: list[_Poison] = []
+        self.next_effects: deque[Effect] = deque()
+        self.next_delays_s: deque[float] = deque()
+        self.num_failing_starts = 0
+        self.max_step_tokens: int | None = None  # a larger step runs out of memory
+
+    def __call__(self, device: Device) -> Device:
+        if self.num_failing_starts:
+            self.num_failing_starts -= 1
+            raise DeviceLostError("the worker died while starting")
+        self._device = _FaultyDevice(device, self)
+        return self._device
+
+    def kill_worker(self) -> None:
+        if self._device is not None:
+            self._device.strike("crash")
+
+    def freeze_worker(self) -> None:
+        """It answers nothing more, until the watchdog replaces it."""
+        if self._device is not None:
+            self._device.strike("hang")
+
+    def fail_next_step(self, effect: Literal["crash", "hang", "out of memory"] = "crash") -> None:
+        self.next_effects.append(effect)
+
+    def slow_next_step(self, delay_s: float) -> None:
+        self.next_delays_s.append(delay_s)
+
+    def fail_next_start(self) -> None:
+        self.num_failing_starts += 1
+
+    def poison(
+        self, prompt: str | Sequence[int], effect: Effect = "crash", position: int | None = None
+    ) -> None:
+        """A request that begins with `prompt` has this effect at `position`, by default the prompt's last."""
+        token_ids = tuple(prompt.encode() if isinstance(prompt, str) else prompt)
+        self.poisons.append(_Poison(token_ids, len(token_ids) - 1 if position is None else position, effect))
+
+
+class _FaultyDevice:
+    def __init__(self, device: Device, faults: Faults) -> None:
+        self.info = device.info
+        self._device = device
+        self._faults = faults
+        self._unanswered: deque[Step | Copy] = deque()
+        self._poisoned: dict[int, _Poison] = {}
+        self._failed: set[int] = set()  # residencies whose later rows are void
+        self._fate: Effect | None = None
+        self._scope = trio.CancelScope()
+
+    def strike(self, effect: Effect) -> None:
+        if self._fate is None or effect == "crash":
+            self._fate = effect
+            self._scope.cancel()
+
+    async def send(self, command: Command) -> None:
+        if isinstance(command, Step | Copy):
+            self._unanswered.append(command)
+        for opening in command.openings if isinstance(command, Step) else ():
+            for poison in self._faults.poisons:
+                if opening.token_ids[: len(poison.prompt)] == poison.prompt:
+                    self._poisoned[opening.residency_id] = poison
+        await self._device.send(command)
+
+    async def receive(self) -> Answer:
+        while self._fate in (None, "hang"):
+            with trio.CancelScope() as self._scope:
+                if self._fate == "hang":
+                    await trio.sleep_forever()
+                answer = await self._tamper(await self._device.receive())
+                if self._fate is None:
+                    return answer
+        raise DeviceLostError("injected", "out of memory" if self._fate == "out of memory" else "crash")
+
+    async def _tamper(self, answer: Answer) -> Answer:
+        step, faults = self._unanswered.popleft(), self._faults
+        if not (isinstance(step, Step) and isinstance(answer, StepResult) and answer.rows):
+            return answer
+        if faults.next_delays_s:
+            await trio.sleep(delay_s := faults.next_delays_s.popleft())
+            answer = attrs.evolve(answer, duration_s=answer.duration_s + delay_s)
+        if faults.next_effects:
+            self.strike(faults.next_effects.popleft())
+        if not (self._poisoned or faults.max_step_tokens):
+            return answer
+
+        rows = {row.residency_id: row for row in step.rows}
+        results = [result for result in answer.rows if result.residency_id not in self._failed]
+        num_tokens = sum(result.position - rows[result.residency_id].start for result in results)
+        if faults.max_step_tokens and num_tokens > faults.max_step_tokens:
+            self.strike("out of memory")
+        return attrs.evolve(answer, rows=tuple([await self._infect(rows[r.residency_id], r) for r in results]))
+
+    async def _infect(self, row: Row, result: RowResult) -> RowResult:
+        poison = self._poisoned.get(row.residency_id)
+        if poison is None or not row.start <= poison.position < row.stop:
+            return result
+        if poison.effect != "nan":
+            self.strike(poison.effect)
+            return result
+        self._failed.add(row.residency_id)
+        await self._device.send(Close((row.residency_id,)))
+        return RowResult(row.residency_id, row.start, error="the model's logits were not finite")

@@ -1,0 +1,173 @@
+"""The invariants that hold at every step, checked by listening in on the planner.
+
+The monitor keeps its own record of what is in flight and who has left, and trusts none of the planner's.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from itertools import chain
+from typing import Any
+
+from creche.engine.device.protocol import (
+    Answer,
+    Command,
+    Copy,
+    Fault,
+    Opening,
+    RowResult,
+    Step,
+    StepResult,
+    Withdraw,
+)
+from creche.engine.memory.lease import Lease
+from creche.engine.options import Options
+from creche.engine.scheduling.planner import Planner
+from creche.engine.scheduling.residency import Residency, Scope, Ticket
+from creche.fuzz.journal import Journal
+
+
+class Monitor:
+    def __init__(
+        self, planner: Planner, options: Options, ranks: Mapping[str, float], journal: Journal
+    ) -> None:
+        """`ranks` gives each request's place in the order, worked out from the scenario."""
+        self._planner = planner
+        self._options = options
+        self._ranks = ranks
+        self._journal = journal
+        self._present: dict[int, Residency] = {}
+        self._waiting: dict[int, Residency] = {}
+        self._in_flight: deque[tuple[Step | Copy, list[Lease]]] = deque()
+        self._num_withdrawn = 0  # steps in flight at the last withdrawal, and not yet answered
+        self._real = {name: getattr(planner, name) for name in ("join", "leave", "plan", "apply", "fail")}
+        for name in self._real:
+            setattr(planner, name, getattr(self, name))
+
+    def join(self, ticket: Ticket, opening: Opening, scope: Scope, deliver: Callable[[RowResult], None]) -> Any:
+        def checked(result: RowResult) -> None:
+            if opening.residency_id not in self._present or _cancelled(residency):
+                self._journal.violate("a result reached a closed lease", ticket.request_id)
+            deliver(result)
+
+        residency = self._real["join"](ticket, opening, scope, checked)
+        self._present[residency.id] = self._waiting[residency.id] = residency
+        return residency
+
+    def leave(self, residency: Residency) -> None:
+        del self._present[residency.id]
+        self._waiting.pop(residency.id, None)
+        if any(residency.lease in leases for _, leases in self._in_flight):
+            if residency.scope.cancel_called:
+                self._journal.reach("preempted with a step in flight")
+            elif residency.ticket.request_scope.cancel_called:
+                self._journal.reach("cancelled with a step in flight")
+        if residency.ticket.swapped and residency.ticket.request_scope.cancel_called:
+            self._journal.reach("cancelled while swapped out")
+        self._real["leave"](residency)
+
+    def plan(self) -> list[Command]:
+        cancelled = {r.id for r in self._planner.roster.residents if _cancelled(r)}
+        commands: list[Command] = self._real["plan"]()
+        for command in commands:
+            if isinstance(command, Step):
+                self._check_step(command, cancelled)
+            elif isinstance(command, Copy):
+                self._in_flight.append((command, []))
+            elif isinstance(command, Withdraw):
+                self._num_withdrawn = sum(isinstance(sent, Step) for sent, _ in self._in_flight)
+        if commands:
+            self._check_admissions()
+            self._journal.note(commands, self._name)
+        return commands
+
+    def apply(self, answer: Answer) -> None:
+        self._check_blocks()
+        self._in_flight.popleft()
+        if isinstance(answer, StepResult):
+            self._journal.num_steps += 1
+            if self._num_withdrawn:
+                self._num_withdrawn -= 1
+                self._journal.reach(
+                    "a withdrawal crossed a running step" if answer.rows else "a step was withdrawn"
+                )
+            if any(row.residency_id not in self._present and row.residency_id >= 0 for row in answer.rows):
+                self._journal.reach("a result came for a closed lease")
+        self._journal.note([answer], self._name)
+        self._real["apply"](answer)
+
+    def fail(self, fault: Fault) -> None:
+        self._check_blocks()
+        if any(isinstance(command, Copy) for command, _ in self._in_flight):
+            self._journal.reach("the worker died during a swap")
+        self._in_flight.clear()
+        self._num_withdrawn = 0
+        self._real["fail"](fault)
+
+    def _name(self, residency_id: int) -> str:
+        residency = self._present.get(residency_id)
+        return residency.ticket.request_id if residency else "canary" if residency_id < 0 else "gone"
+
+    def _check_step(self, step: Step, cancelled: set[int]) -> None:
+        leases = []
+        for row in step.rows:
+            residency = self._present.get(row.residency_id)
+            if residency is not None:
+                leases.append(residency.lease)
+            newly_dead = (
+                residency is not None
+                and row.residency_id in self._waiting
+                and residency.ticket.request_scope.cancel_called
+            )
+            if (residency is None and row.residency_id >= 0) or row.residency_id in cancelled or newly_dead:
+                self._journal.violate("scheduled after its cancellation", self._name(row.residency_id))
+        self._in_flight.append((step, leases))
+        too_large = sum([row.stop - row.start for row in step.rows]) > self._options.max_num_batched_tokens
+        too_deep = sum([isinstance(sent, Step) for sent, _ in self._in_flight]) > self._options.depth
+        if too_large or too_deep or len(step.rows) > self._options.max_num_seqs:
+            self._journal.violate("a limit on steps was exceeded", repr(step))
+
+    def _check_admissions(self) -> None:
+        """Nobody is overtaken by a request ranked after it, except while it waits for a shared prefix."""
+        admitted = [r for r in self._planner.roster.residents if r.id in self._waiting]
+        if not admitted:
+            return
+        for residency in admitted:
+            del self._waiting[residency.id]
+        last = max(self._ranks[r.ticket.request_id] for r in admitted)
+        size = self._options.block_size
+        for waiter in self._waiting.values():
+            if self._ranks[waiter.ticket.request_id] < last and not _cancelled(waiter):
+                leaders = [r for r in self._planner.roster.residents if r.computed < r.prefill_stop]
+                if any(leader.token_ids[:size] == waiter.token_ids[:size] for leader in leaders):
+                    self._journal.reach("waited for a prefix being computed")
+                else:
+                    self._journal.violate("starvation: overtaken by a later rank", waiter.ticket.request_id)
+
+    def _check_blocks(self) -> None:
+        pool = self._planner.pool
+        leases = dict.fromkeys([r.lease for r in self._present.values() if r.lease.blocks])
+        unowned: list[int] = []  # touched by a copy or the known-good step, whose leases are not ours to see
+        for command, borrowed in self._in_flight:
+            if isinstance(command, Copy):
+                unowned += command.sources if command.to_host else command.targets
+            elif not borrowed:
+                unowned += command.rows[0].blocks
+            for lease in borrowed:
+                leases[lease] = None
+                if not lease.blocks:
+                    self._journal.violate("a block of a step in flight is not held", repr(command))
+        expected = Counter(chain.from_iterable([lease.blocks for lease in leases]))
+        if unowned:
+            wrong = any(pool.references(block) < max(expected[block], 1) for block in [*expected, *unowned])
+        else:
+            wrong = len(expected) != pool.counts().held or list(map(pool.references, expected)) != list(
+                expected.values()
+            )
+        if wrong:
+            self._journal.violate(
+                "blocks are not conserved", f"{pool.counts()}, but leases hold {dict(expected)}"
+            )
+
+
+def _cancelled(residency: Residency) -> bool:
+    return residency.scope.cancel_called or residency.ticket.request_scope.cancel_called

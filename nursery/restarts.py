@@ -1,0 +1,36 @@
+"""A budget of restarts."""
+
+from collections import deque
+
+import trio
+
+BURST_S = 10.0
+
+
+class Restarts:
+    """At most `limit` in any `window_s`. One that follows others closely waits, twice as long for each."""
+
+    def __init__(
+        self, limit: int, window_s: float = 60.0, backoff_s: float = 0.125, max_backoff_s: float = 4.0
+    ) -> None:
+        self._limit = limit
+        self._window_s = window_s
+        self._backoff_s = backoff_s
+        self._max_backoff_s = max_backoff_s
+        self._spent: deque[float] = deque()
+
+    def spend(self) -> float | None:
+        """How long to wait before restarting, or None if the budget is used up."""
+        now = trio.current_time()
+        while self._spent and self._spent[0] <= now - self._window_s:
+            self._spent.popleft()
+        if len(self._spent) >= self._limit:
+            return None
+        num_recent = min(sum(at > now - BURST_S for at in self._spent), 32)
+        self._spent.append(now)
+        return min(self._backoff_s * 2.0 ** (num_recent - 1), self._max_backoff_s) if num_recent else 0.0
+
+    def refund(self, count: int) -> None:
+        """The latest failures turned out not to be the actor's fault."""
+        for _ in range(min(count, len(self._spent))):
+            self._spent.pop()
