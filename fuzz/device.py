@@ -36,7 +36,7 @@ class SimulatedHardware:
     num_blocks: int = 256
     num_host_blocks: int = 256
     step_ticks: int = 4
-    tokens_per_tick: int = 1
+    tokens_per_tick: float = 1
     start_ticks: int = 0
     rng: random.Random = attrs.Factory(lambda: random.Random(0))
 
@@ -93,7 +93,7 @@ class _Device:
         if not spans:
             return StepResult((), 0.0)
         hardware = self._hardware
-        ticks = hardware.step_ticks + sum(len(span.token_ids) for span in spans) // hardware.tokens_per_tick
+        ticks = hardware.step_ticks + int(sum(len(span.token_ids) for span in spans) / hardware.tokens_per_tick)
         before = hardware.rng.randint(0, ticks)
         if before:
             await trio.sleep(before * TICK_S)

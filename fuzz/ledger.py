@@ -8,7 +8,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import creche
 from creche import events
-from creche.engine.memory.pool import BlockCounts
 from creche.fuzz.clients import Received, check_answer
 from creche.fuzz.device import TICK_S
 from creche.fuzz.journal import Journal
@@ -56,8 +55,6 @@ class Ledger:
                     reach("restored from the swap space")
             case events.Preempted():
                 self._num_preemptions += 1
-                if not event.swapped and self._swap.total and not self._swap.free:
-                    reach("the swap space was full")
             case events.Ended():
                 self._outcomes[event.request_id].append(event.outcome)
                 if event.outcome == "cancelled" and not (self._engine.is_ready or self._engine.is_paused):
@@ -114,10 +111,6 @@ class Ledger:
                 self._journal.violate(
                     "metrics disagree with events", f"{name} is {values[name]}, not {expected[name]}"
                 )
-
-    @property
-    def _swap(self) -> BlockCounts:
-        return self._engine._loop.planner.swap.pool.counts()
 
     def record_abort(self, name: str | None) -> None:
         self.aborts.append((trio.current_time(), name))

@@ -42,6 +42,14 @@ class Monitor:
         self._real = {name: getattr(planner, name) for name in ("join", "leave", "plan", "apply", "fail")}
         for name in self._real:
             setattr(planner, name, getattr(self, name))
+        self._real["save"] = planner.swap.save
+        planner.swap.save = self.save  # type: ignore[method-assign]
+
+    def save(self, residency: Residency) -> bool:
+        saved: bool = self._real["save"](residency)
+        if not saved and residency.computed and self._options.preemption_mode == "swap":
+            self._journal.reach("the swap space was full")
+        return saved
 
     def join(self, ticket: Ticket, opening: Opening, scope: Scope, deliver: Callable[[RowResult], None]) -> Any:
         def checked(result: RowResult) -> None:

@@ -63,10 +63,10 @@ def generate(seed: int, *, small: bool = False) -> Scenario:
     """Each kind of trouble is switched on in only some seeds, so that none always drowns out the others."""
     rng = random.Random(seed)
     roomy = not small and rng.random() < 0.3  # room for long answers
-    capacity = rng.choice([340, 500, 900] if roomy else [24, 32] if small else [32, 40, 64, 64, 128])
+    capacity = rng.choice([360, 500, 900] if roomy else [24, 32] if small else [32, 40, 64, 64, 128])
     options = _options(rng, capacity)
     hardware = {
-        "num_host_blocks": rng.choice([2, 8, 200]),
+        "num_host_blocks": rng.choice([3, 8, 200]),
         "step_ticks": rng.choice([1, 2, 4]),
         "tokens_per_tick": rng.choice([1, 4, 16]),
         "start_ticks": rng.choice([0, 3, 40]),
@@ -80,7 +80,7 @@ def generate(seed: int, *, small: bool = False) -> Scenario:
 
 
 def _options(rng: random.Random, capacity: int) -> dict[str, Any]:
-    block_size = rng.choice([2, 4, 8] if capacity < 100 else [4, 8, 16])
+    block_size = rng.choice([1, 2, 2, 4, 8] if capacity < 100 else [4, 8, 16])
     return {
         "block_size": block_size,
         "num_gpu_blocks_override": capacity // block_size,
@@ -105,15 +105,15 @@ def _clients(
     def rate(*choices: float) -> float:
         return rng.choice([0.0, *choices])
 
-    hang_ups, deadlines, poisons, http = rate(0.1, 0.4), rate(0.1, 0.3), rate(0, 0, 0.02), rate(0, 0.1, 0.3)
+    hang_ups, deadlines, poisons, http = rate(0.1, 0.4), rate(0.05, 0.2), rate(0, 0, 0.02), rate(0, 0.1, 0.3)
     urgent = rate(0.1, 0.4) if options["scheduling_policy"] == "priority" else 0.0
-    prefixes = [rng.choices(LETTERS, k=rng.randrange(min(capacity // 2, 40))) for _ in range(3)]
+    prefixes = [rng.choices(LETTERS, k=rng.randrange(min(capacity // 3, 40))) for _ in range(3)]
     bursts = [rng.randrange(span) for _ in range(3)]
     clients: list[Client] = []
     for number in range(count):
         prompt = (*rng.choice([[], *prefixes]), *rng.choices(LETTERS, k=rng.randint(1, 6)))
         long = capacity > 320 and rng.random() < 0.015
-        max_tokens = rng.randint(200, 290) if long else rng.choice([0, 1, 2, 2, 3, 4, 6, 8, 12, 16, 24])
+        max_tokens = rng.randint(200, 300) if long else rng.choice([0, 1, 2, 2, 3, 4, 6, 8, 12, 16, 24])
         poison = None
         if rng.random() < poisons:
             prompt += (0, number)  # no other prompt or answer holds token 0
@@ -137,7 +137,7 @@ def _clients(
             cache_salt="salt" if rng.random() < 0.05 else None,
             timeout=rng.randint(1, 100) if rng.random() < deadlines else None,
             hang_up_after=rng.randrange(rng.choice([4, 20, 200])) if rng.random() < hang_ups else None,
-            stall=rng.choice([20, 2000, 40_000]) if rng.random() < (0.3 if long else 0.02) else 0,
+            stall=rng.choice([20, 4000, 40_000]) if rng.random() < (0.4 if long else 0.02) else 0,
             over_http=rng.random() < http,
             streams=rng.random() < 0.6,
             poison=poison,
@@ -150,7 +150,7 @@ def _clients(
 
 def _events(rng: random.Random, span: int, clients: tuple[Client, ...], most: int) -> tuple[Event, ...]:
     device = ["kill", "freeze", "step error", "out of memory", "slow step", "double kill", "failed start"]
-    operator = ["abort", "abort", "purge", "reset cache", "pause"]
+    operator = ["abort", "abort", "abort", "purge", "reset cache", "pause"]
     kinds = [kind for kind in device + operator if rng.random() < 0.4]
     plain: list[tuple[int, str, Any]] = []
     for kind in rng.choices(kinds, k=rng.randint(0, most)) if kinds else ():
@@ -167,6 +167,6 @@ def _events(rng: random.Random, span: int, clients: tuple[Client, ...], most: in
             plain.append((at, kind, arguments.get(kind)))
     if rng.random() < 0.05:
         plain.append((0, "memory limit", rng.choice([5, 12])))
-    if rng.random() < 0.08:
+    if rng.random() < 0.06:
         plain.append((rng.randrange(span // 2, span + 20), "shutdown", None))
     return tuple(Event(f"e{number}", *event) for number, event in enumerate(plain))

@@ -18,6 +18,7 @@ from creche.engine.options import Options
 from creche.engine.scheduling.residency import Residency, Ticket
 
 MARGIN_TOKENS = 8  # a suspect is watched this far past its failure, in case it fails at every token
+SHRINK_BY = 8  # steep, since each guess that is too large costs a restart and one that is too small little
 CALM_STEPS = 10_000  # after this many without shrinking, earlier trouble is forgotten
 
 
@@ -49,7 +50,7 @@ class StepLimit:
         self._num_passed = self._num_calm = 0
 
     def shrink(self, num_tokens: int) -> None:
-        self.num_tokens = max(min(num_tokens, self.num_tokens) // 2, 1)
+        self.num_tokens = max(min(num_tokens, self.num_tokens) // SHRINK_BY, 1)
         self._patience = min(self._patience * 8, CALM_STEPS) or 1
         self._num_passed = self._num_calm = 0
 
@@ -88,7 +89,7 @@ class Triage:
             suspicion.start, suspicion.stop, suspicion.passed = row.start, row.stop, False
             suspicion.num_failures += 1
             if too_large:
-                suspicion.max_tokens = max((row.stop - row.start) // 8, 1)
+                suspicion.max_tokens = max((row.stop - row.start) // SHRINK_BY, 1)
             if alone and (num_tokens == 1 or not too_large):
                 suspicion.num_failures_alone += 1
         if not alone and num_tokens > 1 and (too_large or (repeated and len(rows) > 1)):

@@ -32,16 +32,20 @@ class Summary:
     details: dict[str, float]
 
 
-@asynccontextmanager
-async def open_client(url: str, model: str | None = None, api_key: str | None = None) -> AsyncIterator[Client]:
-    """A client of a server that has answered one request, so that no run pays for its warming up."""
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    async with httpx.AsyncClient(
-        base_url=base,
+def open_http(url: str, api_key: str | None) -> httpx.AsyncClient:
+    return httpx.AsyncClient(
+        base_url=(url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
         timeout=httpx.Timeout(READ_TIMEOUT_S, connect=10),
         limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-    ) as http:
+        trust_env=False,  # a proxy would be measured along with the server
+    )
+
+
+@asynccontextmanager
+async def open_client(url: str, model: str | None = None, api_key: str | None = None) -> AsyncIterator[Client]:
+    """A client of a server that has answered one request, so that no run pays for its warming up."""
+    async with open_http(url, api_key) as http:
         client = Client(http, model or await find_model(http))
         await client.complete(fresh(32), 8)
         yield client

@@ -3,6 +3,7 @@
 import click
 
 from creche.cli.bench import bench
+from creche.cli.chaos import chaos
 from creche.cli.fuzz import fuzz
 from creche.cli.serve import serve
 
@@ -16,3 +17,4 @@ def main() -> None:
 main.add_command(serve)
 main.add_command(bench)
 main.add_command(fuzz)
+main.add_command(chaos)

@@ -1,0 +1,67 @@
+"""A live OpenAI-compatible server, seen from outside."""
+
+import socket
+import ssl
+import struct
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import attrs
+import httpx
+import trio
+from prometheus_client.parser import text_string_to_metric_families
+
+from creche.bench.client import find_model
+from creche.bench.report import open_http
+from creche.fuzz.exchange import Exchange
+
+GAUGES = ("num_requests_running", "num_requests_waiting", "num_requests_swapped", "kv_cache_usage_perc")
+
+
+@attrs.frozen
+class Target:
+    http: httpx.AsyncClient
+    model: str
+
+    async def post(
+        self,
+        exchange: Exchange,
+        route: str,
+        body: dict[str, Any] | bytes,
+        *,
+        reset: bool = False,
+        stall_s: float = 0,
+    ) -> None:
+        """On a connection of its own, which ends with a reset or a close however this call ends."""
+        url = self.http.base_url
+        tcp = await trio.open_tcp_stream(url.host, url.port or (443 if url.scheme == "https" else 80))
+        try:
+            if reset:
+                tcp.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            stream: trio.abc.Stream = tcp
+            if url.scheme == "https":
+                context = ssl.create_default_context()
+                stream = trio.SSLStream(tcp, context, server_hostname=url.host, https_compatible=True)
+            headers = {"Host": url.netloc.decode()}
+            if key := self.http.headers.get("Authorization"):
+                headers["Authorization"] = key
+            payload = body if isinstance(body, bytes) else {"model": self.model} | body
+            await exchange.post(stream, url.path.rstrip("/") + route, payload, headers=headers, stall_s=stall_s)
+        finally:
+            tcp.socket.close()
+
+    async def gauges(self) -> dict[str, float]:
+        """Those of vLLM's load gauges that the server has."""
+        response = await self.http.get("/metrics")
+        found: dict[str, float] = {}
+        for family in text_string_to_metric_families(response.text if response.status_code == 200 else ""):
+            if family.name.removeprefix("vllm:") in GAUGES:
+                found[family.name] = sum(sample.value for sample in family.samples)
+        return found
+
+
+@asynccontextmanager
+async def open_target(url: str, model: str | None, api_key: str | None) -> AsyncIterator[Target]:
+    async with open_http(url, api_key) as http:
+        yield Target(http, model or await find_model(http))

@@ -1,0 +1,74 @@
+"""creche chaos"""
+
+from contextlib import AsyncExitStack
+
+import click
+import httpx
+import trio
+from rich.console import Console
+
+import creche
+from creche.bench.client import BenchError
+from creche.fuzz.chaos import Chaos
+from creche.fuzz.spawn import spawn_server
+from creche.fuzz.target import open_target
+
+
+@click.command(options_metavar="[OPTIONS]")
+@click.argument("words", nargs=-1, metavar="URL | --spawn MODEL [-- SERVE_FLAGS]")
+@click.option(
+    "--spawn", metavar="MODEL", help="Start creche on this model, and also kill and freeze its workers."
+)
+@click.option(
+    "--time",
+    "time_s",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    default=60,
+    show_default=True,
+    help="Seconds of traffic.",
+)
+@click.option("--clients", type=click.IntRange(1, 1000), default=8, show_default=True, help="Clients at once.")
+@click.option("--seed", default=0, show_default=True, help="Seeds the traffic; timing still varies.")
+@click.option("--model", help="The model's name. By default, the first that the server lists.")
+@click.option("--api-key", help="Sent as a bearer token.")
+def chaos(
+    words: tuple[str, ...],
+    spawn: str | None,
+    time_s: float,
+    clients: int,
+    seed: int,
+    model: str | None,
+    api_key: str | None,
+) -> None:
+    """Send rude traffic to an OpenAI-compatible server that you run, and check that nobody else notices."""
+    if spawn is None and len(words) != 1:
+        raise click.UsageError("give the URL of your server, or --spawn MODEL")
+    console = Console(stderr=True)
+
+    async def run() -> Chaos:
+        async with AsyncExitStack() as stack:
+            status = stack.enter_context(console.status("Starting"))
+            spawned = None if spawn is None else await stack.enter_async_context(spawn_server(spawn, words))
+            target = await stack.enter_async_context(
+                open_target(spawned.url if spawned else words[0], model, api_key)
+            )
+            status.update(f"Sending traffic for {time_s:g} s")
+            done = Chaos(target, spawned, seed)
+            await done.run(time_s, clients)
+        return done
+
+    try:
+        done = trio.run(run)
+    except (creche.StartupError, BenchError, httpx.HTTPError, httpx.InvalidURL) as error:
+        raise click.ClickException(f"{spawn or words[0]}: {str(error) or type(error).__name__}") from None
+
+    click.echo(f"{done.num_hang_ups} hang-ups, {done.num_kills} workers killed, {done.num_freezes} frozen")
+    for check in done.checks:
+        if check.num_failures:
+            click.echo(
+                f"FAIL  {check.name}: {check.num_failures} of {check.num_tries} did not; {check.first_failure}"
+            )
+        else:
+            click.echo(f"PASS  {check.name} ({check.num_tries})" if check.num_tries else f"SKIP  {check.name}")
+    if any(check.num_failures for check in done.checks):
+        raise SystemExit(1)
