@@ -54,7 +54,7 @@ class DeviceFailed:
     kind: str  # crash, timeout or out of memory
     detail: str
     rows: tuple[tuple[str, int, int], ...]  # of the step that was running: a request's id, and its positions
-    diagnosing: bool  # the step held an earlier suspect, or a request that left before it could be one
+    diagnosing: bool  # the step held a suspect of an earlier failure
 
 
 @attrs.frozen

@@ -64,7 +64,7 @@ class Ledger:
             case events.Blamed():
                 reach("a poison request was blamed")
                 self._blamed.add(event.request_id)
-                if self._failures_alone[event.request_id] < 2:
+                if sum(self._failures_alone[name] for name in self._alike(event.request_id)) < 2:
                     self._journal.violate("blamed without failing alone twice", event.request_id)
             case events.SuspectLeft() if event.request_id not in self._blamed:
                 reach("a suspect left before its verdict")
@@ -112,6 +112,11 @@ class Ledger:
                     "metrics disagree with events", f"{name} is {values[name]}, not {expected[name]}"
                 )
 
+    def _alike(self, name: str) -> list[str]:
+        """The clients that send what this one does, itself included."""
+        sent = {client.name: (client.prompt, client.sampling.max_tokens) for client in self._scenario.clients}
+        return [other for other in sent if sent[other] == sent[name]]
+
     def record_abort(self, name: str | None) -> None:
         self.aborts.append((trio.current_time(), name))
 
@@ -146,6 +151,5 @@ class Ledger:
             case "generation_failed":
                 return client.name in self._blamed or (client.poison is not None and client.poison[0] == "nan")
             case "refused":
-                twins = [c.name for c in scenario.clients if c.prompt == client.prompt and c is not client]
-                return client.unsupported or not self._blamed.isdisjoint(twins)
+                return client.unsupported or not self._blamed.isdisjoint(self._alike(client.name))
         return False

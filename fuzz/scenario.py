@@ -143,8 +143,8 @@ def _clients(
             poison=poison,
         )
         clients.append(client)
-        if poison and rng.random() < 0.5:
-            clients.append(attrs.evolve(client, name=f"c{number}again", at=client.at + 6000))
+        for again in range(1, rng.choice([1, 2, 6]) if poison else 1):
+            clients.append(attrs.evolve(client, name=f"c{number}.{again}", at=client.at + 3000 * again))
     return tuple(clients)
 
 

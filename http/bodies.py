@@ -9,6 +9,9 @@ import msgspec
 
 import creche
 
+MAX_PROMPTS = 2048
+MAX_BRACKETS = 500_000  # decoding holds up the event loop, and lists and objects are its slow part
+
 # Fields that clients know and that would change the answer, each with the values that would not.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "presence_penalty": (0,),
@@ -86,6 +89,8 @@ class CompletionBody(Body):
     def prompts(self) -> list[Any]:
         many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts = self.prompt if many else [self.prompt]
+        if len(prompts) > MAX_PROMPTS:
+            raise creche.InvalidRequestError(f"prompt may hold at most {MAX_PROMPTS} prompts", "prompt")
         return [creche.Text(p, self.add_special_tokens) if isinstance(p, str) else p for p in prompts]
 
     def sampling(self) -> creche.Sampling:
@@ -132,6 +137,10 @@ Parsed = TypeVar("Parsed")
 
 
 def parse_body(data: bytes, kind: type[Parsed]) -> Parsed:
+    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
+        raise creche.InvalidRequestError(
+            f"the body may hold at most {MAX_BRACKETS} opening brackets and braces"
+        )
     try:
         fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

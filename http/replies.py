@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
+import trio
 from quart import Response
 from quart_trio.wrappers import TrioResponse
 
@@ -33,7 +34,10 @@ class Reply(ABC):
 
     async def whole(self) -> Json:
         result = await self._stream.result()
-        choices = [self.choice(choice, streamed=False) for choice in result.choices]
+        choices = []
+        for choice in result.choices:
+            choices.append(self.choice(choice, streamed=False))
+            await trio.lowlevel.checkpoint()  # there may be thousands, each with a long echo
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[bytes]:
@@ -119,6 +123,7 @@ class CompletionReply(Reply):
         super().__init__(body, model, engine, stream)
         self._body = body
         self._prompts = body.prompts()
+        self._prompt_ids = stream.prompts
         self._offsets: dict[int, _Offsets] = {}
 
     def choice(self, delta: creche.Delta, *, streamed: bool) -> Json:
@@ -127,7 +132,7 @@ class CompletionReply(Reply):
         if (offsets := self._offsets.get(delta.index)) is None:
             offsets = self._offsets[delta.index] = _Offsets()
             if self._body.echo:
-                prompt_ids = self._stream.prompts[delta.index]
+                prompt_ids = self._prompt_ids[delta.index]
                 echoed, starts = self._echo(self._prompts[delta.index // self._body.n], prompt_ids)
                 text, token_ids, offsets.next = echoed + text, prompt_ids + token_ids, len(echoed)
         logprobs = None
@@ -146,6 +151,8 @@ class CompletionReply(Reply):
         pieces = [self._token_bytes(token_id) for token_id in token_ids]
         decoded = b"".join(pieces).decode(errors="replace")
         text = prompt.text if isinstance(prompt, creche.Text) else decoded
+        if self._body.logprobs is None:
+            return text, []
         added = max(len(decoded) - len(text), 0)  # by the tokenizer, in front: a BOS, a space
         offsets = _Offsets()
         return text, [max(offsets.advance(piece) - added, 0) for piece in pieces]

@@ -75,17 +75,26 @@ class ReferenceOps:
             blocks = batch.tables[table_start + context // block_size]
             keys, values = (half[blocks, :, context % block_size].float().transpose(0, 1) for half in cache)
             queries = qkv[row, : out.shape[1]].view(count, -1, head_dim).transpose(0, 1)
-            visible = context <= batch.positions[row, None]
-            attended = functional.scaled_dot_product_attention(
-                queries[None], keys[None], values[None], visible, enable_gqa=True
-            )
-            out[row] = attended[0].transpose(0, 1).flatten(1)
+            out[row] = _attend(queries, keys, values).transpose(0, 1).flatten(1)
 
     def log_normalizers(self, logits: Tensor) -> list[float]:
         return logits.logsumexp(-1).tolist()
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
         return [_sample(line, draw) for line, draw in zip(logits, draws, strict=True)]
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Each is [heads, positions, head_dim], and the queries are those of the last positions."""
+    count, length = queries.shape[1], keys.shape[1]
+    if count > 1 and not (keys.isfinite().all() and values.isfinite().all()):
+        # A mask does not hide NaN, which would spread back to the tokens before it.
+        ends = enumerate(range(length - count + 1, length + 1))
+        return torch.cat([_attend(queries[:, [i]], keys[:, :end], values[:, :end]) for i, end in ends], dim=1)
+    visible = torch.ones(count, length, dtype=torch.bool).tril(length - count)
+    return functional.scaled_dot_product_attention(
+        queries[None], keys[None], values[None], visible, enable_gqa=True
+    )[0]
 
 
 def _sample(logits: Tensor, draw: Draw) -> int | None:

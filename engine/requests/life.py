@@ -52,7 +52,9 @@ class Life:
                 async with trio.open_nursery() as siblings:
                     for transcript in self.transcripts:
                         blame = partial(self._blame, transcript.order)
-                        ticket = stack.enter_context(self._loop.ticket(self.request, self.scope, blame))
+                        ticket = stack.enter_context(
+                            self._loop.ticket(self.request, transcript.order, self.scope, blame)
+                        )
                         self.tickets.append(ticket)
                         siblings.start_soon(
                             self._contain, transcript, ticket, name=f"choice {transcript.order.index}"

@@ -7,7 +7,7 @@ import attrs
 
 from creche.engine.device.protocol import Command, Copy, Step
 from creche.engine.memory.lease import Lease
-from creche.engine.scheduling.residency import Swapped
+from creche.engine.scheduling.residency import Swapped, Ticket
 
 
 @attrs.frozen
@@ -16,6 +16,7 @@ class Flight:
     leases: Sequence[Lease]  # in the pool
     swapped: Swapped | None = None  # the other end of a copy
     work: float = 0.0
+    tickets: Sequence[Ticket] = ()  # of a step's rows
 
 
 class Flights:
@@ -34,8 +35,8 @@ class Flights:
         self.unsent.append(flight.command)
 
     @property
-    def running(self) -> Step | Copy | None:
-        return self._flights[0].command if self._flights else None
+    def running(self) -> Flight | None:
+        return self._flights[0] if self._flights else None
 
     def land(self) -> Flight:
         """End the oldest flight, which is the one that the device answers next."""

@@ -10,7 +10,7 @@ from creche.engine.device.actor import DeviceActor, DeviceDown, DeviceUp
 from creche.engine.device.protocol import Command, Opening, Recipe, RowResult
 from creche.engine.events import Observer
 from creche.engine.options import Options
-from creche.engine.requests.door import Request
+from creche.engine.requests.door import Order, Request
 from creche.engine.scheduling.planner import Planner
 from creche.engine.scheduling.residency import Ticket
 from creche.nursery import Gate, Mailbox, Started
@@ -52,10 +52,12 @@ class StepLoop:
         self._mailbox.wake()
 
     @contextmanager
-    def ticket(self, request: Request, scope: trio.CancelScope, blame: Callable[[], None]) -> Iterator[Ticket]:
+    def ticket(
+        self, request: Request, order: Order, scope: trio.CancelScope, blame: Callable[[], None]
+    ) -> Iterator[Ticket]:
         """A choice's place in the order, and the owner of its blocks in the swap space."""
         rank = (request.arrival + request.priority * self._priority_aging, next(self._numbers))
-        ticket = Ticket(request.id, rank, request.priority, request.salt, scope, blame)
+        ticket = Ticket(request.id, rank, request.priority, request.salt, scope, blame, order.fingerprint)
         try:
             yield ticket
         finally:

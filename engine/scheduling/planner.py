@@ -75,6 +75,7 @@ class Planner:
             stop=opening.recipe.max_length - 1,
         )
         self.roster.join(residency)
+        self._triage.joined(ticket)
         if any(ticket.outranks(resident.ticket) for resident in self.roster.residents):
             self._urgent_arrival = True
         return residency
@@ -87,6 +88,7 @@ class Planner:
             self._closed.append(residency.id)
 
     def retire(self, ticket: Ticket) -> None:
+        ticket.retired = True
         self.swap.drop(ticket)
         self._triage.left(ticket)
 
@@ -134,9 +136,9 @@ class Planner:
 
     def fail(self, fault: Fault) -> None:
         running = self._flights.running
-        rows = running.rows if isinstance(running, Step) and running.openings != (CANARY,) else ()
-        present = [(r.ticket, row) for row in rows if (r := self._opened.get(row.residency_id))]
-        self._emit(self._triage.device_failed(fault, present, len(rows) - len(present)))
+        rows = running.command.rows if running and isinstance(running.command, Step) else ()
+        tickets = running.tickets if running else ()  # the known-good step has a row, but no ticket
+        self._emit(self._triage.device_failed(fault, list(zip(tickets, rows, strict=False))))
         self.reset()
 
     def reset(self) -> None:
@@ -176,7 +178,8 @@ class Planner:
             leases.append(residency.lease)
             residency.planned = stop
             residency.last_step = number
-        self._flights.launch(Flight(Step(tuple(rows), tuple(openings)), leases, work=draft.work))
+        step, tickets = Step(tuple(rows), tuple(openings)), [residency.ticket for residency, _ in draft.rows]
+        self._flights.launch(Flight(step, leases, work=draft.work, tickets=tickets))
         return True
 
     def _launch_canary(self) -> None:

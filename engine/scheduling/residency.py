@@ -36,6 +36,8 @@ class Ticket:
     salt: bytes | None  # None keeps its blocks out of the prefix cache
     request_scope: Scope
     blame: Callable[[], None] = lambda: None  # ends the request, as the cause of the device's failures
+    fingerprint: bytes = b""  # the same whenever this request is sent
+    retired: bool = False
     swapped: Swapped | None = None
     num_cached_tokens: int | None = None  # found in the cache when it was first admitted
     num_preemptions: int = 0

@@ -19,6 +19,11 @@ def _rank(residency: Residency) -> tuple[float, int]:
     return residency.ticket.rank
 
 
+def _same_prompt(a: Residency, b: Residency) -> bool:
+    terms = [(r.ticket.salt, r.ticket.priority, r.num_reusable_tokens, r.opening.token_ids) for r in (a, b)]
+    return terms[0] == terms[1]
+
+
 class Roster:
     def __init__(
         self, options: Options, pool: BlockPool, swap: SwapSpace, flights: Flights, emit: Observer
@@ -38,7 +43,8 @@ class Roster:
 
     def leave(self, residency: Residency) -> None:
         ranks = self.residents if residency.lease.blocks else self.waiting
-        assert ranks.pop(bisect_left(ranks, _rank(residency), key=_rank)) is residency
+        removed = ranks.pop(bisect_left(ranks, _rank(residency), key=_rank))
+        assert removed is residency
         if residency in self.evicted:
             self.evicted.remove(residency)
 
@@ -51,16 +57,20 @@ class Roster:
 
         Returns False if room is on its way for an urgent one. No step may be sent until it has arrived.
         """
-        num_following = 0
+        followers: list[Residency] = []  # each keeps a slot, which also bounds this loop
         index = 0
         while index < len(self.waiting):
             waiter = self.waiting[index]
             if not waiter.alive:
                 index += 1
                 continue
-            slots_short = len(self.residents) + num_following + 1 - self._num_slots
-            if slots_short > 0 and not any(waiter.ticket.outranks(r.ticket) for r in self.residents):
+            slots_short = len(self.residents) + len(followers) + 1 - self._num_slots
+            if slots_short > 0 and slots_short > sum(waiter.ticket.outranks(r.ticket) for r in self.residents):
                 break
+            if followers and _same_prompt(waiter, followers[-1]):  # siblings are neighbours, and wait alike
+                followers.append(waiter)
+                index += 1
+                continue
             ahead = self.residents[: bisect_left(self.residents, _rank(waiter), key=_rank)]
             prompts = [r for r in ahead if r.computed < r.prefill_stop and r.alive]
             # Blocks that no step can use yet would only be kept from others.
@@ -75,7 +85,7 @@ class Roster:
                 break
             hits = self._find_cached(waiter)
             if self._can_follow(waiter, len(hits), prompts):
-                num_following += 1  # it keeps its slot, which also bounds this loop
+                followers.append(waiter)
                 index += 1
                 continue
             num_new = self._num_blocks(waiter.prefill_stop) - len(hits)

@@ -4,8 +4,9 @@
 2. A suspect that fails there again gets steps to itself.
 3. One that then fails twice more is blamed, but only once a known-good step has passed on the new device.
 
-A step that timed out or ran out of memory may only have been too large. Steps shrink, and such a failure
-counts against a suspect only when it is down to one token.
+A step may only have been too large, and the kernel's out-of-memory kill looks like any other crash. So steps
+shrink, and a failure counts towards blame only when it is down to one token. If a suspect's client leaves, the
+case is kept under its fingerprint and goes on when the request is sent again.
 """
 
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from creche.engine.scheduling.residency import Residency, Ticket
 
 MARGIN_TOKENS = 8  # a suspect is watched this far past its failure, in case it fails at every token
 SHRINK_BY = 8  # steep, since each guess that is too large costs a restart and one that is too small little
+MAX_SHELVED = 1024
 CALM_STEPS = 10_000  # after this many without shrinking, earlier trouble is forgotten
 
 
@@ -28,8 +30,8 @@ class _Suspicion:
     stop: int
     num_failures: int = 0
     num_failures_alone: int = 0
-    max_tokens: int | None = None  # in a row, from `start` on
     passed: bool = False
+    guilty: bool = False
 
     @property
     def isolated(self) -> bool:
@@ -54,10 +56,14 @@ class StepLimit:
         self._patience = min(self._patience * 8, CALM_STEPS) or 1
         self._num_passed = self._num_calm = 0
 
+    def relent(self) -> None:
+        """Grow back at the first pace: the cause of the falls may have gone."""
+        self._patience = min(self._patience, 1)
+
     def observe(self, num_tokens: int, duration_s: float) -> None:
         self._num_calm += 1
         if self._num_calm > CALM_STEPS:
-            self._patience = min(self._patience, 1)
+            self.relent()
         if num_tokens >= self.num_tokens and duration_s < self._safe_s:
             self._num_passed += 1
             if self._num_passed >= self._patience:
@@ -68,19 +74,21 @@ class Triage:
     def __init__(self, options: Options, emit: Observer) -> None:
         self._emit = emit
         self._suspects: dict[Ticket, _Suspicion] = {}
+        self._shelved: dict[bytes, _Suspicion] = {}  # by fingerprint, oldest first
         self.limit = StepLimit(options)
         self.device_unproven = False  # a new device runs the known-good step before any other
 
-    def device_failed(self, fault: Fault, rows: Sequence[tuple[Ticket, Row]], num_gone: int) -> DeviceFailed:
-        """`rows` are those of the step that was running, less the `num_gone` whose requests have left."""
+    def device_failed(self, fault: Fault, rows: Sequence[tuple[Ticket, Row]]) -> DeviceFailed:
+        """`rows` are those of the step that was running, even if their requests have left since."""
         if self.device_unproven:  # it fails with no help from anybody
             self._suspects.clear()
         self.device_unproven = True
 
         num_tokens = sum(row.stop - row.start for _, row in rows)
-        too_large = fault.kind != "crash"
         repeated = alone = False
         for ticket, row in rows:
+            if ticket.retired:
+                self.joined(ticket)
             suspicion = self._suspects.get(ticket)
             if suspicion is None or row.stop <= suspicion.start:
                 suspicion = self._suspects[ticket] = _Suspicion(row.start, row.stop)
@@ -88,32 +96,35 @@ class Triage:
             alone = suspicion.isolated and len(rows) == 1
             suspicion.start, suspicion.stop, suspicion.passed = row.start, row.stop, False
             suspicion.num_failures += 1
-            if too_large:
-                suspicion.max_tokens = max((row.stop - row.start) // SHRINK_BY, 1)
-            if alone and (num_tokens == 1 or not too_large):
-                suspicion.num_failures_alone += 1
-        if not alone and num_tokens > 1 and (too_large or (repeated and len(rows) > 1)):
+            suspicion.num_failures_alone += alone and num_tokens == 1
+        if not alone and num_tokens > 1 and (repeated or fault.kind != "crash"):
             self.limit.shrink(num_tokens)
         shapes = tuple((ticket.request_id, row.start, row.stop) for ticket, row in rows)
-        return DeviceFailed(fault.kind, fault.detail, shapes, diagnosing=repeated or num_gone > 0)
+        return DeviceFailed(fault.kind, fault.detail, shapes, diagnosing=repeated)
 
     def device_proved(self) -> None:
         self.device_unproven = False
-        for ticket, suspicion in self._suspects.items():
-            if suspicion.num_failures_alone >= 2 and not ticket.request_scope.cancel_called:
-                self.limit.restore()
-                self._emit(Blamed(ticket.request_id))
-                ticket.blame()
+        for ticket, suspicion in list(self._suspects.items()):
+            suspicion.guilty = suspicion.num_failures_alone >= 2
+            if ticket.retired:
+                self.left(ticket)
+            else:
+                self._judge(ticket, suspicion)
+
+    def joined(self, ticket: Ticket) -> None:
+        """Reopen the case of an earlier request like this one."""
+        if self._shelved and ticket not in self._suspects and ticket.fingerprint in self._shelved:
+            self._suspects[ticket] = self._shelved.pop(ticket.fingerprint)
+            self._judge(ticket, self._suspects[ticket])
 
     def isolated_row(self, ready: Sequence[Residency]) -> tuple[Residency, int] | None:
         """The suspect that the next step is for, if any is, and the most tokens that it may compute."""
         for residency in ready if self._suspects else ():
             suspicion = self._suspects.get(residency.ticket)
             if suspicion is not None and suspicion.isolated:
-                limit = self.limit.num_tokens
-                if suspicion.max_tokens is not None:
-                    limit = min(limit, max(suspicion.start - residency.planned, suspicion.max_tokens))
-                return residency, limit
+                # Whole chunks up to where it failed, and from there a fraction of the row that did.
+                small = max((suspicion.stop - suspicion.start) // SHRINK_BY, 1)
+                return residency, min(self.limit.num_tokens, max(suspicion.start - residency.planned, small))
         return None
 
     def advanced(self, ticket: Ticket, position: int) -> None:
@@ -124,5 +135,16 @@ class Triage:
 
     def left(self, ticket: Ticket) -> None:
         suspicion = self._suspects.pop(ticket, None)
-        if suspicion is not None and not suspicion.passed:
-            self._emit(SuspectLeft(ticket.request_id, suspicion.num_failures))
+        if suspicion is None or suspicion.passed:
+            return
+        self.limit.relent()
+        self._emit(SuspectLeft(ticket.request_id, suspicion.num_failures))
+        self._shelved[ticket.fingerprint] = suspicion
+        if len(self._shelved) > MAX_SHELVED:
+            del self._shelved[next(iter(self._shelved))]
+
+    def _judge(self, ticket: Ticket, suspicion: _Suspicion) -> None:
+        if suspicion.guilty and not ticket.request_scope.cancel_called:
+            self.limit.restore()
+            self._emit(Blamed(ticket.request_id))
+            ticket.blame()

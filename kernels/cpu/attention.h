@@ -67,16 +67,16 @@ struct QueryTile {
   int64_t kv_head, first, count;
 };
 
-// Turns the first `count` scores into weights and the rest, up to `stop`, into zeros. Returns their sum.
+// Turns the first `count` scores into weights, and returns their sum.
 // What a recycled block holds beyond the row's end is replaced, never multiplied, since it may be NaN.
-INLINE float soften(float* scores, int64_t count, int64_t stop) {
+INLINE float soften(float* scores, int64_t count) {
   Vec largest = splat(-INFINITY), total = {};
   for (int64_t p = 0; p < count; p += kLanes) {
     Vec score = first_lanes(load(scores + p), count - p, -INFINITY);
     largest = score > largest ? score : largest;
   }
   const float top = max_lanes(largest);
-  for (int64_t p = 0; p < stop; p += kLanes) {
+  for (int64_t p = 0; p < count; p += kLanes) {
     Vec weight = first_lanes(exp_negative(load(scores + p) - top), count - p, 0.f);
     store(scores + p, weight);
     total += weight;
@@ -87,18 +87,29 @@ INLINE float soften(float* scores, int64_t count, int64_t stop) {
 // Columns [dim, dim + width) of the weighted sum of the values, where width fits in V vectors.
 template <class T, int R, int V>
 INLINE void weigh_values(const Paged& op, const int64_t* strips, const float* weights, int64_t stride,
-                         int64_t context, int64_t dim, int64_t width, float* const* outs, const float* totals) {
+                         const int64_t* contexts, int64_t dim, int64_t width, float* const* outs,
+                         const float* totals) {
   Vec sums[R][V] = {};
   const T* all = static_cast<const T*>(op.values) + dim;
+  const int64_t context = contexts[0], lanes = V > 1 ? kLanes : width;
   for (int64_t p = 0; p < context; p += kKeyStrip) {
     const T *values = all + strips[p / kKeyStrip], *next = all + strips[p / kKeyStrip + 1];
     accumulate(sums, weights + p, stride, std::min<int64_t>(kKeyStrip, context - p), [&](int64_t k, Vec* w) LAMBDA {
       __builtin_prefetch(next + k * op.head_dim);
-      UNROLL for (int v = 0; v < V; v++) w[v] = load(values + k * op.head_dim + v * kLanes, V > 1 ? kLanes : width);
+      UNROLL for (int v = 0; v < V; v++) w[v] = load(values + k * op.head_dim + v * kLanes, lanes);
     });
   }
+  // The positions that only the tile's later tokens see. Giving them weight zero in the earlier ones would
+  // not do: zero times NaN is NaN, and would spoil a prefix that other requests go on to share.
+  UNROLL for (int r = 1; r < R; r++) {
+    for (int64_t p = context; p < contexts[r]; p++) {
+      const T* values = all + strips[p / kKeyStrip] + p % kKeyStrip * op.head_dim;
+      UNROLL for (int v = 0; v < V; v++)
+        sums[r][v] = madd(splat(weights[r * stride + p]), load(values + v * kLanes, lanes), sums[r][v]);
+    }
+  }
   UNROLL for (int r = 0; r < R; r++) {
-    UNROLL for (int v = 0; v < V; v++) store(outs[r] + dim + v * kLanes, sums[r][v] / totals[r], V > 1 ? kLanes : width);
+    UNROLL for (int v = 0; v < V; v++) store(outs[r] + dim + v * kLanes, sums[r][v] / totals[r], lanes);
   }
 }
 
@@ -138,15 +149,17 @@ void attend_tile(const Paged& op, const QueryTile& tile) {
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) store(scores + r * stride + p + v * kLanes, sums[r][v]);
   }
 
-  // An earlier token of the tile gives weight zero to the later ones, which leaves its sums as they were.
-  for (int r = 0; r < R; r++)
-    totals[r] = soften(scores + r * stride, op.positions[(tile.first + r) / group] + 1, context);
+  int64_t contexts[R];
+  for (int r = 0; r < R; r++) {
+    contexts[r] = op.positions[(tile.first + r) / group] + 1;
+    totals[r] = soften(scores + r * stride, contexts[r]);
+  }
 
   int64_t dim = 0;
   for (; dim + V * kLanes <= dims; dim += V * kLanes)
-    weigh_values<T, R, V>(op, strips, scores, stride, context, dim, V * kLanes, outs, totals);
+    weigh_values<T, R, V>(op, strips, scores, stride, contexts, dim, V * kLanes, outs, totals);
   for (; dim < dims; dim += kLanes)
-    weigh_values<T, R, 1>(op, strips, scores, stride, context, dim, dims - dim, outs, totals);
+    weigh_values<T, R, 1>(op, strips, scores, stride, contexts, dim, dims - dim, outs, totals);
 }
 
 template <class T>

@@ -1,5 +1,7 @@
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -37,3 +39,9 @@ def test_a_server_that_cannot_start_says_why_in_one_line(tiny_llama, args, messa
         done = subprocess.run([*CRECHE, "serve", *args], capture_output=True, text=True, timeout=120)
     (line,) = done.stderr.splitlines()
     assert (done.returncode, message in line) == (1, True), line
+
+
+def test_the_page_of_options_is_up_to_date():
+    docs = Path(__file__).parents[2] / "docs"
+    generated = subprocess.check_output([sys.executable, docs / "generate_options.py"], text=True)
+    assert generated == (docs / "options.md").read_text()

@@ -10,6 +10,7 @@ import trio
 import creche
 from creche import Sampling, events
 from creche.engine.device.protocol import Step, StepResult, Withdraw
+from creche.engine.memory.pool import BlockPool
 from creche.fuzz import SimulatedHardware, open_simulated_engine
 from support.simulated import Tap, gather, settled, solo, until
 
@@ -266,3 +267,18 @@ async def test_a_small_pool_limits_requests_and_says_so(autojump_clock, caplog):
         result = await engine.generate([{"role": "user", "content": "hi"}], Sampling(ignore_eos=True))
     assert result.usage.prompt_tokens + result.usage.completion_tokens == 64
     assert "limited" in caplog.text
+
+
+async def test_a_flood_of_urgent_followers_is_looked_at_only_as_far_as_the_slots_go(
+    autojump_clock, monkeypatch
+):
+    lookups, find = [], BlockPool.find
+    monkeypatch.setattr(BlockPool, "find", lambda pool, keys: lookups.append(1) or find(pool, keys))
+    async with (
+        open_simulated_engine(max_num_seqs=4) as engine,
+        engine.stream("ordinary", tokens(200)) as ordinary,
+    ):
+        await anext(ordinary)
+        async with engine.stream([[1] * 2000 + [i] for i in range(200)], tokens(1, n=2), priority=-1):
+            await trio.sleep(0.1)
+    assert len(lookups) < 50

@@ -7,6 +7,7 @@ import trio
 
 import creche
 from creche import Sampling, events
+from creche.engine.device.protocol import DeviceLostError
 from creche.fuzz import Faults, SimulatedHardware, open_simulated_engine
 from support.simulated import Tap, gather, settled, solo
 
@@ -195,3 +196,49 @@ async def test_resetting_the_cache_forgets_prefixes_and_disturbs_nobody(autojump
         engine.reset_prefix_cache()
         assert (await engine.generate("x" * 50, ANSWER)).usage.cached_tokens == 0
         assert (await running.result()).token_ids == solo("x" * 50, LONG)
+
+
+@pytest.mark.parametrize("effect, timeout", [("crash", 0.003), ("hang", 1)])
+async def test_poison_whose_client_always_leaves_first_is_still_refused_in_the_end(
+    autojump_clock, effect, timeout
+):
+    faults = Faults()
+    faults.poison("!", effect)
+    async with open_simulated_engine(wrap=faults, step_timeout=3) as engine:
+
+        async def send(prompt):
+            ending = await attempt(engine, prompt, timeout=timeout)
+            await trio.sleep(8)
+            return ending
+
+        assert {await send(f"!{number}") for number in range(100)} == {creche.DeadlineError}
+        assert [await send("!") for _ in range(6)][-2:] == [creche.GenerationError, creche.InvalidRequestError]
+        assert await attempt(engine, "good") == solo("good", ANSWER)
+
+
+async def test_a_lone_request_whose_large_steps_get_the_worker_killed_runs_in_small_ones(autojump_clock):
+    class KilledWhenLarge(Tap):
+        async def receive(self):
+            answer = await super().receive()
+            if answer.duration_s > 0.1:
+                raise DeviceLostError("died of signal 9")
+            return answer
+
+    async with open_simulated_engine(wrap=KilledWhenLarge()) as engine:
+        assert await attempt(engine, "x" * 3000) == solo("x" * 3000, ANSWER)
+        assert restarts(engine) > 0
+
+
+async def test_steps_grow_back_quickly_once_a_hanging_request_has_left(autojump_clock):
+    async def batch_s(name):
+        began = trio.current_time()
+        await gather(*(partial(attempt, engine, f"{name}{i}" * 20) for i in range(16)))
+        return trio.current_time() - began
+
+    faults = Faults()
+    faults.poison("!", "hang")
+    async with open_simulated_engine(wrap=faults) as engine:
+        before_s = await batch_s("a")
+        for number in range(5):
+            await gather(partial(batch_s, "b"), partial(attempt, engine, f"!{number}", timeout=30))
+        assert await batch_s("c") < 1.2 * before_s

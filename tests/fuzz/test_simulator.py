@@ -67,3 +67,7 @@ def test_an_incident_cannot_happen(incident):
 def test_the_example_for_embedders_passes():
     example = Path(__file__).parents[2] / "examples/test_with_faults.py"
     assert subprocess.run([sys.executable, example], capture_output=True, text=True).stdout == "Passed.\n"
+
+
+def test_the_engine_does_not_depend_on_its_assertions():
+    subprocess.run([sys.executable, "-O", "-m", "creche", "fuzz", "--seeds", "5", "--jobs", "1"], check=True)

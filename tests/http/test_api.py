@@ -64,6 +64,8 @@ BAD_COMPLETIONS = [
         ({"prompt": prompt}, 400, "prompt")
         for prompt in ("", [], [[]], [-1], [257], [1, "a"], 5, None, "x" * 9000)
     ),
+    ({"prompt": ["a"] * 3000}, 400, "prompt"),
+    ({"ignored": [[]] * 600_000}, 400, None),
     ({"max_tokens": 5000}, 400, "max_tokens"),
     ({"seed": 2**64}, 400, "seed"),
     ({"top_k": 0.5}, 400, "top_k"),

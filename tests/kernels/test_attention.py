@@ -65,3 +65,13 @@ def test_stored_values_round_as_torch_does(native, dtype):
     zero = torch.zeros(1, dtype=torch.int32)
     native.rope_and_store(qkv, torch.zeros(1, width), cache, Batch(zero, zero, zero, zero))
     torch.testing.assert_close(cache[1, 0, 0, 0], values.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_token_that_is_not_finite_spoils_no_earlier_one(native, bad):
+    shape, clean = (2, 2, 20, 16, torch.float32), torch.randn(23, 120)
+    spoiled = clean.clone()
+    spoiled[16, 40:] = bad
+    for ops, tolerance in [(native, 0), (ReferenceOps(), 1e-5)]:
+        expected, got = (attend(ops, [tokens], [[(0, 0, 23)]], *shape) for tokens in (clean, spoiled))
+        torch.testing.assert_close(got[:16], expected[:16], atol=tolerance, rtol=0)
