@@ -3,11 +3,11 @@
 import math
 import random
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial
 from itertools import count
-from typing import Literal
+from typing import Literal, Protocol, TypeVar
 
 import trio
 
@@ -19,11 +19,13 @@ from creche.engine.errors import (
     InvalidRequestError,
 )
 from creche.engine.events import Observer
+from creche.engine.grammars.compiler import Source, Verdict, source_of
+from creche.engine.grammars.structured import refusal
 from creche.engine.observers import Observers
 from creche.engine.options import Options
 from creche.engine.requests.door import Door, Order, Request, Terms
 from creche.engine.requests.life import Life
-from creche.engine.requests.prompts import Prompt, split_prompts
+from creche.engine.requests.prompts import OnePrompt, Prompt, split_prompts
 from creche.engine.requests.register import Register
 from creche.engine.requests.results import Result
 from creche.engine.requests.sampling import Sampling
@@ -32,8 +34,14 @@ from creche.engine.scheduling.loop import StepLoop
 from creche.engine.status import Status, WorkerStatus, describe_requests
 from creche.nursery import Brood, Gate, Supervisor
 
-Offload = Callable[[Callable[[], tuple[Order, ...]]], Awaitable[tuple[Order, ...]]]
-"""Runs the door's blocking work somewhere other than the event loop."""
+Value = TypeVar("Value")
+CheckGrammar = Callable[[Source], Awaitable[Verdict]]
+
+
+class Offload(Protocol):
+    """Runs the door's blocking work somewhere other than the event loop."""
+
+    def __call__(self, work: Callable[[], Value], /) -> Awaitable[Value]: ...
 
 
 class Engine:
@@ -45,6 +53,7 @@ class Engine:
         options: Options,
         door: Door,
         offload: Offload,
+        check_grammar: CheckGrammar,
         supervisor: Supervisor,
         device: DeviceActor,
         loop: StepLoop,
@@ -55,6 +64,7 @@ class Engine:
         self.options = options
         self._door = door
         self._offload = offload
+        self._check_grammar = check_grammar
         self._supervisor = supervisor
         self._device = device
         self._loop = loop
@@ -69,6 +79,11 @@ class Engine:
     @property
     def max_model_len(self) -> int:
         return self._door.max_model_len
+
+    @property
+    def chat_template(self) -> str:
+        """Its source, or nothing if the model has none."""
+        return self._door.tokenizer.chat_template
 
     @property
     def is_paused(self) -> bool:
@@ -156,6 +171,16 @@ class Engine:
     def resume(self) -> None:
         self._set_pause(paused=False, frozen=False)
 
+    async def tokenize(self, prompt: OnePrompt) -> list[int]:
+        """The ids that the model would be given. They need not fit in the context."""
+        with self._register.at_door("", 1):
+            token_ids, _ = await self._offload(partial(self._door.encode, prompt))
+        return list(token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        with self._register.at_door("", 1):
+            return await self._offload(partial(self._door.decode, token_ids))
+
     def token_bytes(self, token_id: int) -> bytes:
         """The bytes that a token stands for. They may be part of a character."""
         return self._door.tokenizer.token_bytes(token_id)
@@ -196,7 +221,14 @@ class Engine:
             self._register.at_door(terms.request_id, len(prompts) * sampling.n),
             trio.move_on_after(timeout) as at_door,
         ):
-            orders = await self._offload(partial(self._door.orders, prompts, sampling, seed))
+            grammar = None
+            if sampling.structured is not None:
+                verdict = await self._check_grammar(source_of(sampling.structured))
+                self._check_running()
+                if verdict.problem is not None:
+                    raise refusal(f"cannot be used: {verdict.problem}")
+                grammar = verdict.grammar
+            orders = await self._offload(partial(self._door.orders, prompts, sampling, seed, grammar))
         if at_door.cancelled_caught:
             raise DeadlineError(f"the request did not finish within its {timeout:g} s")
 

@@ -38,6 +38,20 @@ class Generated:
     num_prompt_tokens: int
     num_tokens: int
     finish_reason: str | None
+    first: bool
+    waited_s: float  # since the request arrived if it is the first, and else since the one before
+
+
+@attrs.frozen
+class Finished:
+    """A choice has its whole answer. The three times add up to its latency."""
+
+    request_id: str
+    num_prompt_tokens: int
+    num_tokens: int
+    queue_s: float
+    prefill_s: float
+    decode_s: float
 
 
 @attrs.frozen
@@ -46,6 +60,8 @@ class Ended:
 
     request_id: str
     outcome: str  # finished, cancelled, timeout, aborted, error or shutdown
+    num_prompt_tokens: int
+    num_tokens: int
     duration_s: float
 
 
@@ -72,5 +88,5 @@ class SuspectLeft:
     num_failures: int
 
 
-Event = Admitted | Preempted | Stepped | Generated | Ended | DeviceFailed | Blamed | SuspectLeft
+Event = Admitted | Preempted | Stepped | Generated | Finished | Ended | DeviceFailed | Blamed | SuspectLeft
 Observer = Callable[[Event], None]

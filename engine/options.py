@@ -1,6 +1,6 @@
 """The engine's options: the one source of `open_engine`'s keywords, the flags and docs/options.md."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 
@@ -20,6 +20,8 @@ def flag(name: str) -> str:
 
 
 class OptionGroup:
+    SECTIONS: ClassVar[dict[str, str]]  # each heading of --help, by the field that it comes before
+
     @staticmethod
     def refusal(name: str, problem: str) -> Exception:
         return StartupError(f"{flag(name)} {problem}")
@@ -27,10 +29,38 @@ class OptionGroup:
 
 @attrs.frozen(kw_only=True)
 class Options(OptionGroup):
+    SECTIONS: ClassVar = {
+        "revision": "Model",
+        "max_model_len": "Capacity",
+        "enable_prefix_caching": "Scheduling",
+        "step_timeout": "Supervision",
+    }
+
     revision: str | None = option(None, checks.text(256), "The branch, tag or commit of a hub model.")
     download_dir: str | None = option(
         None, checks.text(4096), "Where to keep hub models, instead of the Hugging Face cache."
     )
+    tokenizer: str | None = option(None, checks.text(4096), "A hub name or folder to take the tokenizer from.")
+    trust_remote_code: bool = option(False, checks.BOOLEAN, "Let the checkpoint's own tokenizer code run.")
+    chat_template: str | None = option(None, checks.text(1 << 20), "A Jinja chat template, or a file of one.")
+    hf_overrides: dict[str, Any] | None = option(
+        None,
+        checks.Check("a JSON object", lambda x: isinstance(x, dict)),
+        "Fields that replace those of config.json.",
+    )
+    generation_config: str = option(
+        "auto",
+        checks.text(4096),
+        "Where sampling defaults come from: `auto` is the model, `vllm` nowhere, else a folder.",
+    )
+    load_format: str = option(
+        "auto", checks.one_of("auto", "safetensors", "dummy"), "`dummy` makes up the weights from the config."
+    )
+    quantization: str | None = option(
+        None, checks.one_of("none", "None"), "Quantized weights are not supported."
+    )
+    model_impl: str = option("auto", checks.one_of("auto", "vllm"), "Both mean creche's own decoder.")
+    device: str = option("auto", checks.one_of("auto", "cpu"), "Where the model runs.")
     dtype: str = option(
         "auto",
         checks.one_of("auto", "half", "float16", "bfloat16", "float32"),
@@ -61,6 +91,21 @@ class Options(OptionGroup):
         None,
         checks.integer(1),
         "Blocks in the pool, on any device. By default, what half of the memory left after the weights holds.",
+    )
+    gpu_memory_utilization: float | None = option(None, checks.number(0, 1, above=True), "No effect on a CPU.")
+    enforce_eager: bool = option(False, checks.BOOLEAN, "No effect on a CPU.")
+    tensor_parallel_size: int = option(
+        1,
+        checks.Check("1, since the model runs in one worker", lambda x: x == 1),
+        "Workers that share the model.",
+    )
+    distributed_executor_backend: str | None = option(
+        None, checks.one_of("mp", "uni"), "No effect with one worker."
+    )
+    worker_use_ray: bool = option(
+        False,
+        checks.Check("off, since workers are local processes", lambda x: x is False),
+        "Ray is not supported.",
     )
     max_num_seqs: int = option(256, checks.integer(1, 65536), "The most choices that run at once.")
     max_num_batched_tokens: int = option(
@@ -121,6 +166,12 @@ class Options(OptionGroup):
         checks.integer(0, 10**6),
         "Worker restarts in a short time before the engine gives up. See operations.md.",
     )
+    disable_log_stats: bool = option(False, checks.BOOLEAN, "Do not log statistics every 10 s while busy.")
+
+    def notices(self) -> list[str]:
+        """A line for each option that was set and makes no difference."""
+        idle = ("gpu_memory_utilization", "enforce_eager", "distributed_executor_backend")
+        return [f"{flag(name)} has no effect on one CPU worker" for name in idle if getattr(self, name)]
 
     @property
     def depth(self) -> int:

@@ -11,12 +11,14 @@ from typing import Any
 import attrs
 import trio
 
-from creche.engine.api import Engine, Offload
+from creche.engine.api import CheckGrammar, Engine, Offload
 from creche.engine.device.actor import DeviceActor, DeviceRestarts
 from creche.engine.device.process import LOADER_COMMAND, Workers
 from creche.engine.device.protocol import DeviceLostError, OpenDevice
 from creche.engine.device.wire import Load
 from creche.engine.errors import StartupError
+from creche.engine.grammars.checker import Checker
+from creche.engine.grammars.compiler import Vocabulary
 from creche.engine.incidents import log_incident
 from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.models.config import GenerationConfig
@@ -25,7 +27,8 @@ from creche.engine.options import Options
 from creche.engine.requests.door import Door
 from creche.engine.requests.tokenizer import HubTokenizer, Tokenizer
 from creche.engine.scheduling.loop import StepLoop
-from creche.nursery import Brood, open_plain_nursery, open_supervisor
+from creche.engine.stats import Stats
+from creche.nursery import Brood, Restarts, open_plain_nursery, open_supervisor
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +46,7 @@ class Parts:
     open_device: OpenDevice
     load_tokenizer: Callable[[], Awaitable[Tokenizer]]
     offload: Offload
+    check_grammar: CheckGrammar
 
 
 @asynccontextmanager
@@ -70,22 +74,37 @@ async def open_parts(
 ) -> AsyncIterator[Parts]:
     """The parts of a real model, run by a worker process."""
     in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
+    for notice in options.notices():
+        log.info("%s", notice)
     checkpoint = await in_thread(find_checkpoint, model, options)
     config = checkpoint.config
     if (options.max_model_len or 0) > config.context_length:
         raise StartupError(
             f"--max-model-len is {options.max_model_len} but the model's context is {config.context_length}"
         )
-    load = Load(config, tuple(map(str, checkpoint.shards)), options, num_blocks=None)
-    async with aclosing(Workers(load, loader_command)) as workers:
+    eos_token_ids = tuple(
+        sorted({t for t in checkpoint.generation.eos_token_ids if 0 <= t < config.vocab_size})
+    )
+    vocabulary = Vocabulary(
+        str(checkpoint.tokenizer_folder / "tokenizer.json"), config.vocab_size, eos_token_ids
+    )
+    load = Load(config, tuple(map(str, checkpoint.shards)), options, None, vocabulary)
+    async with aclosing(Workers(load, loader_command)) as workers, aclosing(Checker(vocabulary)) as checker:
         yield Parts(
             model,
             config.vocab_size,
             config.context_length,
             checkpoint.generation,
             workers.open_device,
-            load_tokenizer=partial(in_thread, HubTokenizer, checkpoint.folder),
+            load_tokenizer=partial(
+                in_thread,
+                HubTokenizer,
+                checkpoint.tokenizer_folder,
+                options.chat_template,
+                options.trust_remote_code,
+            ),
             offload=partial(in_thread, limiter=trio.CapacityLimiter(NUM_DOOR_THREADS)),
+            check_grammar=checker.check,
         )
 
 
@@ -113,9 +132,23 @@ async def assemble(parts: Parts, options: Options) -> AsyncIterator[Engine]:
             tokenizer, parts.defaults, parts.vocab_size, min(wanted, fits), limited_by_pool=fits < wanted
         )
 
-        observers = Observers(restarts.observe, log_incident)
+        stats, requests = Stats(), Brood()
+        observers = Observers(restarts.observe, log_incident, stats.observe)
         loop = StepLoop(options, device, observers.emit)
+        engine = Engine(
+            parts.model,
+            options,
+            door,
+            parts.offload,
+            parts.check_grammar,
+            supervisor,
+            device,
+            loop,
+            requests,
+            observers,
+        )
         await supervisor.start("step loop", loop.run)
-        requests = Brood()
+        if not options.disable_log_stats:
+            await supervisor.start("stats", partial(stats.run, engine.status), Restarts(limit=5))
         await supervisor.start("requests", requests.run)
-        yield Engine(parts.model, options, door, parts.offload, supervisor, device, loop, requests, observers)
+        yield engine

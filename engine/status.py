@@ -59,9 +59,7 @@ def describe_requests(lives: Iterable[Life], planner: Planner) -> tuple[RequestS
             state=state(life),
             priority=life.request.priority,
             age_s=trio.current_time() - life.request.arrival,
-            num_prompt_tokens=sum(
-                len(order.prompt) for order in life.request.orders[:: life.request.sampling.n]
-            ),
+            num_prompt_tokens=life.request.num_prompt_tokens,
             num_output_tokens=sum(len(transcript.output) for transcript in life.transcripts),
             num_blocks=sum(held.get(ticket, 0) for ticket in life.tickets),
             num_preemptions=sum(ticket.num_preemptions for ticket in life.tickets),

@@ -115,7 +115,12 @@ class Chaos:
         rng = self._rng
         text = rng.choice(["", PREAMBLE]) + " ".join(rng.choices(WORDS, k=rng.randint(1, max_words)))
         body = {"max_tokens": rng.randint(1, 32), "stream": rng.random() < 0.6, "n": rng.choice([1, 1, 1, 2])}
-        if rng.random() < 0.3:
+        if rng.random() < 0.15:
+            return CHAT, body | {
+                "messages": [{"role": "user", "content": text}],
+                "response_format": {"type": "json_object"},
+            }
+        if rng.random() < 0.2:
             return CHAT, body | {"messages": [{"role": "user", "content": text}]}
         return COMPLETIONS, body | {"prompt": text}
 

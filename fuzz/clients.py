@@ -1,5 +1,6 @@
 """A scenario's clients, through the Python API or over HTTP, and the check of what each received."""
 
+import json
 from collections import defaultdict
 from functools import lru_cache
 
@@ -7,7 +8,9 @@ import attrs
 import trio
 
 import creche
-from creche.engine.device.protocol import Recipe
+from creche.engine.grammars.compiler import source_of
+from creche.engine.models.config import GenerationConfig
+from creche.engine.requests.recipes import base_recipe, for_prompt
 from creche.fuzz import model
 from creche.fuzz.device import TICK_S
 from creche.fuzz.exchange import Exchange
@@ -51,7 +54,14 @@ async def call_http(client: Client, stream: trio.abc.Stream, received: Received)
     body |= {"prompt": client.prompt, "stream": client.streams, "priority": client.priority}
     body |= {"request_id": client.name, "cache_salt": client.cache_salt}
     body["timeout"] = client.timeout and client.timeout * TICK_S
-    body["response_format"] = {"type": "json_object"} if client.unsupported else None
+    body |= {
+        name: getattr(sampling, name)
+        for name in ("presence_penalty", "frequency_penalty", "repetition_penalty", "bad_words")
+    }
+    body["logit_bias"] = dict(sampling.logit_bias)
+    if (shape := sampling.structured) is not None:
+        value = json.loads(shape.source) if shape.kind == "choice" else shape.source
+        body["structured_outputs"] = {shape.kind.removesuffix("_schema"): value}
     exchange = Exchange()
     try:
         await exchange.post(stream, "/v1/completions", body, stall_s=client.stall * TICK_S)
@@ -95,14 +105,16 @@ def solo_answer(
     prompt: tuple[int, ...], sampling: creche.Sampling, choice: int
 ) -> tuple[tuple[int, ...], str, str]:
     """Tokens, text and finish reason, worked out without the engine. Stops are single ASCII characters."""
-    assert sampling.seed is not None and sampling.max_tokens is not None
-    stops: tuple[int, ...] = () if sampling.ignore_eos else (model.EOS,)
-    temperature = 1.0 if sampling.temperature is None else sampling.temperature
-    length = len(prompt) + sampling.max_tokens
-    tokens = model.solo_tokens(
-        prompt, Recipe(sampling.seed, choice, temperature, 0, 1.0, 0.0, stops, length, None, None)
+    assert sampling.max_tokens is not None
+    grammar = model.check_grammar(source_of(sampling.structured)).grammar if sampling.structured else None
+    recipe = base_recipe(sampling, 0, grammar, model.ByteTokenizer(), GenerationConfig(), model.VOCAB_SIZE)
+    # One token further than the request may go, to tell an answer that ends by itself from one that is cut.
+    recipe = for_prompt(
+        attrs.evolve(recipe, choice=choice), len(prompt), len(prompt) + sampling.max_tokens + 1, False
     )
+    longer = model.solo_tokens(prompt, recipe)
+    tokens, stops = longer[: sampling.max_tokens], recipe.stop_token_ids
     stops += tuple(map(ord, sampling.stop))
     count = next((index for index, token_id in enumerate(tokens) if token_id in stops), len(tokens))
     text = bytes(token_id for token_id in tokens[:count] if token_id != model.EOS).decode(errors="replace")
-    return tuple(tokens[: count + 1]), text, "stop" if count < len(tokens) else "length"
+    return tuple(tokens[: count + 1]), text, "stop" if count < len(tokens) or longer == tokens else "length"

@@ -15,6 +15,8 @@ from creche.engine.device.backlog import Backlog, Span
 from creche.engine.device.protocol import (
     Answer,
     Command,
+    Compile,
+    Compiled,
     Copied,
     Copy,
     Device,
@@ -22,7 +24,9 @@ from creche.engine.device.protocol import (
     Speed,
     StepResult,
 )
+from creche.engine.device.steering import Steerer
 from creche.engine.options import Options
+from creche.fuzz.model import byte_matchers
 from creche.fuzz.store import PagedStore
 from creche.nursery import Mailbox, open_plain_nursery
 
@@ -46,6 +50,7 @@ class SimulatedHardware:
         device = _Device(self, options)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(device.run, name="simulated worker")
+            nursery.start_soon(device.compile_grammars, name="simulated compiler")
             try:
                 yield device
             finally:
@@ -61,13 +66,26 @@ class _Device:
         self._hardware = hardware
         self._store = PagedStore(num_blocks, num_host_blocks, options.block_size)
         self._backlog = Backlog()
+        self._grammars: Mailbox[tuple[int, Steerer | None]] = Mailbox(2 * options.num_slots)
         self._work: Mailbox[None] = Mailbox(0)
         self._answers: deque[Answer] = deque()
         self._reader = trio.lowlevel.ParkingLot()
 
     async def send(self, command: Command) -> None:
-        self._backlog.accept(command)
-        self._work.wake()
+        if isinstance(command, Compile):
+            self._grammars.post((command.opening.residency_id, self._backlog.open(command.opening)))
+        else:
+            self._backlog.accept(command)
+            self._work.wake()
+
+    async def compile_grammars(self) -> None:
+        while True:
+            for residency_id, steerer in await self._grammars.collect():
+                await trio.sleep(TICK_S * self._hardware.rng.choice([0, 0, 1, 8]))
+                assert steerer is not None
+                steerer.compile(byte_matchers())
+                self._answers.append(Compiled(residency_id))
+                self._reader.unpark()
 
     async def receive(self) -> Answer:
         if self._answers:

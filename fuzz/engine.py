@@ -11,7 +11,7 @@ from creche.engine.device.protocol import Device
 from creche.engine.models.config import GenerationConfig
 from creche.engine.startup import Parts, assemble, parse_options
 from creche.fuzz.device import SimulatedHardware
-from creche.fuzz.model import VOCAB_SIZE, ByteTokenizer
+from creche.fuzz.model import VOCAB_SIZE, ByteTokenizer, check_grammar
 
 CONTEXT_LENGTH = 4096
 Value = TypeVar("Value")
@@ -40,6 +40,7 @@ def open_simulated_engine(
         open_device,
         load_tokenizer=lambda: _inline(ByteTokenizer),
         offload=_inline,
+        check_grammar=lambda source: _inline(lambda: check_grammar(source)),
     )
     return assemble(parts, parsed)
 

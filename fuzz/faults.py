@@ -11,6 +11,8 @@ from creche.engine.device.protocol import (
     Answer,
     Close,
     Command,
+    Compile,
+    Compiled,
     Copy,
     Device,
     DeviceLostError,
@@ -93,7 +95,8 @@ class _FaultyDevice:
     async def send(self, command: Command) -> None:
         if isinstance(command, Step | Copy):
             self._unanswered.append(command)
-        for opening in command.openings if isinstance(command, Step) else ():
+        openings = command.openings if isinstance(command, Step) else ()
+        for opening in (command.opening,) if isinstance(command, Compile) else openings:
             for poison in self._faults.poisons:
                 if opening.token_ids[: len(poison.prompt)] == poison.prompt:
                     self._poisoned[opening.residency_id] = poison
@@ -110,6 +113,8 @@ class _FaultyDevice:
         raise DeviceLostError("injected", "out of memory" if self._fate == "out of memory" else "crash")
 
     async def _tamper(self, answer: Answer) -> Answer:
+        if isinstance(answer, Compiled):
+            return answer
         step, faults = self._unanswered.popleft(), self._faults
         if not (isinstance(step, Step) and isinstance(answer, StepResult) and answer.rows):
             return answer

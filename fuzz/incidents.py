@@ -4,6 +4,9 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+import attrs
+
+from creche.engine.grammars.structured import Structured
 from creche.engine.requests.sampling import Sampling
 from creche.fuzz.scenario import LETTERS, Client, Event, Scenario
 
@@ -57,9 +60,11 @@ def priority(seed: int) -> Scenario:
 
 
 def json_mode(seed: int) -> Scenario:
-    """One request asks for JSON among others, under multi-step scheduling. It is refused, alone."""
+    """One request asks for JSON among others, under multi-step scheduling."""
     rng = random.Random(seed)
-    clients = [_client(rng, f"c{i}", rng.randrange(100), 20, 60, unsupported=i == 0) for i in range(12)]
+    clients = [_client(rng, f"c{i}", rng.randrange(100), 20, 60) for i in range(12)]
+    as_json = attrs.evolve(clients[0].sampling, structured=Structured(json_schema={"type": "object"}))
+    clients[0] = attrs.evolve(clients[0], sampling=as_json)
     return Scenario(seed, {"num_scheduler_steps": 8}, HARDWARE, tuple(clients), ())
 
 

@@ -22,6 +22,8 @@ SITUATIONS = (
     "a step was withdrawn",
     "a withdrawal crossed a running step",
     "a result came for a closed lease",
+    "left while its grammar compiled",
+    "a grammar was resumed mid-answer",
     "an answer of 200 tokens or more",
     "a stalled reader gave up its blocks",
     "a write deadline passed",

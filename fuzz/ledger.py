@@ -133,7 +133,7 @@ class Ledger:
         scenario = self._scenario
         match received.ending:
             case "finished":
-                return not client.unsupported
+                return True
             case "hung up":
                 return client.hang_up_after is not None or scenario.cancel is not None
             case "cut off":
@@ -151,5 +151,5 @@ class Ledger:
             case "generation_failed":
                 return client.name in self._blamed or (client.poison is not None and client.poison[0] == "nan")
             case "refused":
-                return client.unsupported or not self._blamed.isdisjoint(self._alike(client.name))
+                return not self._blamed.isdisjoint(self._alike(client.name))
         return False

@@ -11,6 +11,8 @@ from typing import Any
 from creche.engine.device.protocol import (
     Answer,
     Command,
+    Compile,
+    Compiled,
     Copy,
     Fault,
     Opening,
@@ -81,6 +83,10 @@ class Monitor:
                 self._check_step(command, cancelled)
             elif isinstance(command, Copy):
                 self._in_flight.append((command, []))
+            elif isinstance(command, Compile):
+                rules = command.opening.recipe.steering
+                if rules and len(command.opening.token_ids) > rules.num_prompt_tokens:
+                    self._journal.reach("a grammar was resumed mid-answer")
             elif isinstance(command, Withdraw):
                 self._num_withdrawn = sum(isinstance(sent, Step) for sent, _ in self._in_flight)
         if commands:
@@ -90,7 +96,10 @@ class Monitor:
 
     def apply(self, answer: Answer) -> None:
         self._check_blocks()
-        self._in_flight.popleft()
+        if not isinstance(answer, Compiled):
+            self._in_flight.popleft()
+        elif answer.residency_id not in self._present:
+            self._journal.reach("left while its grammar compiled")
         if isinstance(answer, StepResult):
             self._journal.num_steps += 1
             if self._num_withdrawn:

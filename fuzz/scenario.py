@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from creche.engine.grammars.structured import Structured
 from creche.engine.requests.sampling import Sampling
 from creche.fuzz.device import TICK_S
 from creche.fuzz.faults import Effect
@@ -13,6 +14,13 @@ from creche.fuzz.model import ALPHABET
 
 LETTERS = sorted(set(ALPHABET))
 STEP_TIMEOUT_TICKS = 512
+STEERINGS: list[dict[str, Any]] = [
+    {"structured": Structured(json_schema={"type": "object"})},
+    {"structured": Structured(regex="[d-h]{3,9}(, [x-z]{2})*!")},
+    {"structured": Structured(choice=["red", "reddish", "green"])},
+    {"frequency_penalty": 1.5, "presence_penalty": 0.5},
+    {"repetition_penalty": 1.5, "logit_bias": {ord("q"): 2.0}, "bad_words": ["qq"]},
+]
 
 
 @attrs.frozen
@@ -29,7 +37,6 @@ class Client:
     over_http: bool = False
     streams: bool = True
     poison: tuple[Effect, int] | None = None  # and the position that sets it off
-    unsupported: bool = False  # it asks for something that must be refused
 
 
 @attrs.frozen
@@ -106,6 +113,7 @@ def _clients(
         return rng.choice([0.0, *choices])
 
     hang_ups, deadlines, poisons, http = rate(0.1, 0.4), rate(0.05, 0.2), rate(0, 0, 0.02), rate(0, 0.1, 0.3)
+    steered = rate(0.05, 0.4)
     urgent = rate(0.1, 0.4) if options["scheduling_policy"] == "priority" else 0.0
     prefixes = [rng.choices(LETTERS, k=rng.randrange(min(capacity // 3, 40))) for _ in range(3)]
     bursts = [rng.randrange(span) for _ in range(3)]
@@ -132,6 +140,7 @@ def _clients(
                 stop=[chr(rng.choice(b"abc "))] if rng.random() < 0.1 and not long else [],
                 ignore_eos=long or rng.random() < 0.5,
                 prompt_logprobs=0 if rng.random() < 0.05 else None,
+                **(rng.choice(STEERINGS) if rng.random() < steered and not long else {}),
             ),
             priority=rng.choice([-100, -2, -1, 1]) if rng.random() < urgent * (2 if in_burst else 1) else 0,
             cache_salt="salt" if rng.random() < 0.05 else None,

@@ -4,6 +4,7 @@ block that is wrong, shared or stale changes the answer.
 
 from creche.engine.device.backlog import Span
 from creche.engine.device.protocol import Copy, RowResult
+from creche.engine.device.steering import DeadEndError
 from creche.fuzz import model
 
 
@@ -36,6 +37,10 @@ class PagedStore:
         )
         if not span.samples:
             return RowResult(row.residency_id, row.stop, prompt_logprobs=scores)
-        token_id = model.next_token(entries, recipe)
+        try:
+            token_id = model.next_token(entries, recipe, span.steerer)
+        except DeadEndError as error:
+            return RowResult(row.residency_id, row.start, error=str(error), dead_end=True)
+        completes = span.steerer is not None and span.steerer.accept(token_id)
         logprob = None if recipe.logprobs is None else model.score(entries, token_id, recipe.logprobs)
-        return RowResult(row.residency_id, row.stop, token_id, logprob, scores)
+        return RowResult(row.residency_id, row.stop, token_id, logprob, scores, completes)

@@ -13,7 +13,7 @@ OPEN_ROUTES = ("/health", "/ready", "/metrics")
 
 
 def check_client(headers: Headers, options: ServerOptions) -> None:
-    if options.api_key is not None and not _bears(headers, options.api_key, options.admin_key):
+    if options.api_key and not _bears(headers, *options.api_key, options.admin_key):
         raise _unauthorized("--api-key")
 
 

@@ -1,16 +1,17 @@
 """The routes."""
 
-import reprlib
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from functools import partial
+from importlib import metadata
 from typing import Any, TypeVar, cast
 
 import attrs
 import trio
 from hypercorn.typing import ASGISendCallable
-from quart import Request, Response, request
+from quart import Request, Response, g, request
 from quart_trio import QuartTrio
 from quart_trio.asgi import TrioASGIHTTPConnection
 from quart_trio.wrappers import TrioResponse
@@ -18,12 +19,15 @@ from werkzeug.exceptions import RequestEntityTooLarge, RequestTimeout
 
 import creche
 from creche.http import access, admin
-from creche.http.bodies import ChatBody, CompletionBody, parse_body
+from creche.http.bodies import ChatBody, CompletionBody, DetokenizeBody, Job, Parsed, TokenizeBody, parse_body
+from creche.http.chat import ChatReply
 from creche.http.errors import RETRY_SOON, ApiError, api_error
+from creche.http.headers import cors_headers, is_preflight, request_id_header
 from creche.http.options import ServerOptions
-from creche.http.replies import ChatReply, CompletionReply, Reply, json_response
+from creche.http.replies import CompletionReply, Reply, json_response, spell
 from creche.http.service import Service
 
+LARGE_BODY_BYTES = 64 << 10  # a larger one is parsed in a thread
 EXITS = "creche.exits"
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 GenerationBody = TypeVar("GenerationBody", ChatBody, CompletionBody)
@@ -45,6 +49,8 @@ def create_app(service: Service) -> QuartTrio:
     options = service.options
     app = QuartTrio(__name__, static_folder=None)
     app.asgi_http_class = _Exchange
+    if prefix := (options.root_path or "").strip("/"):
+        app.asgi_app = partial(_without_prefix, f"/{prefix}/", app.asgi_app)  # type: ignore[method-assign]
     app.url_map.merge_slashes = False  # which would answer with a redirect
     app.config.update(
         MAX_CONTENT_LENGTH=options.max_body_bytes, BODY_TIMEOUT=options.read_timeout, RESPONSE_TIMEOUT=None
@@ -59,11 +65,19 @@ def create_app(service: Service) -> QuartTrio:
         try:
             if request.blueprint == admin.NAME:
                 access.check_operator(request.headers, options, on_loopback=service.on_loopback)
-            elif request.path not in access.OPEN_ROUTES:
+            elif request.path not in access.OPEN_ROUTES and not is_preflight(request):
                 access.check_client(request.headers, options)
             await _read_body(options)
         except ApiError as error:
             raise attrs.evolve(error, headers={**error.headers, "Connection": "close"}) from None
+
+    @app.after_request
+    async def add_headers(response: Response) -> Response:
+        if request_id := g.get("request_id") or request.headers.get("X-Request-Id"):
+            response.headers["X-Request-Id"] = request_id_header(request_id)
+        if request.blueprint != admin.NAME:
+            response.headers.update(cors_headers(request, options))
+        return response
 
     @app.errorhandler(Exception)
     async def refuse(error: Exception) -> Response:
@@ -81,9 +95,30 @@ def create_app(service: Service) -> QuartTrio:
     @app.get("/v1/models")
     async def models() -> Response:
         engine = await service.loaded_engine()
-        card = {"id": service.model_name, "object": "model", "created": created, "owned_by": "creche"}
-        details = {"root": engine.model, "max_model_len": engine.max_model_len}
-        return json_response({"object": "list", "data": [card | details]})
+        card = {"object": "model", "created": created, "owned_by": "creche"}
+        card |= {"root": engine.model, "max_model_len": engine.max_model_len}
+        return json_response({"object": "list", "data": [{"id": name} | card for name in service.model_names]})
+
+    @app.post("/tokenize")
+    async def tokenize() -> Response:
+        body, engine = await _parse(TokenizeBody), await service.loaded_engine()
+        service.check_model(body.model)
+        tokens = await engine.tokenize(body.one_prompt())
+        strings = None
+        if body.return_token_strs:
+            strings = await trio.to_thread.run_sync(lambda: [spell(engine.token_bytes(t)) for t in tokens])
+        sizes = {"count": len(tokens), "max_model_len": engine.max_model_len}
+        return json_response(sizes | {"tokens": tokens, "token_strs": strings})
+
+    @app.post("/detokenize")
+    async def detokenize() -> Response:
+        body, engine = await _parse(DetokenizeBody), await service.loaded_engine()
+        service.check_model(body.model)
+        return json_response({"prompt": await engine.detokenize(body.tokens)})
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": metadata.version("creche")})
 
     @app.get("/health")
     async def health() -> Response:
@@ -104,6 +139,12 @@ def create_app(service: Service) -> QuartTrio:
     return app
 
 
+async def _without_prefix(prefix: str, app: Any, scope: Any, receive: Any, send: Any) -> None:
+    if scope["path"].startswith(prefix):
+        scope = scope | {"path": scope["path"][len(prefix) - 1 :]}
+    await app(scope, receive, send)
+
+
 async def _read_body(options: ServerOptions) -> None:
     try:
         await request.get_data()
@@ -115,31 +156,38 @@ async def _read_body(options: ServerOptions) -> None:
         raise ApiError(408, f"the body took over {options.read_timeout:g} s to arrive") from None
 
 
+async def _parse(kind: type[Parsed]) -> Parsed:
+    data = await request.body
+    if len(data) < LARGE_BODY_BYTES:
+        return parse_body(data, kind)
+    return await trio.to_thread.run_sync(parse_body, data, kind)
+
+
 async def _generate(
     service: Service,
     kind: type[GenerationBody],
-    make_reply: Callable[[GenerationBody, str, creche.Engine, creche.Stream], Reply],
+    make_reply: Callable[[GenerationBody, Job, str, creche.Engine, creche.Stream], Reply],
     id_prefix: str,
 ) -> Response:
     exits: AsyncExitStack = cast(dict[str, Any], request.scope)[EXITS]
     exits.enter_context(service.replying())
-    body = parse_body(await request.body, kind)
-    if body.model and body.model != service.model_name:
-        message = f"the model {reprlib.repr(body.model)} does not exist; this server has {service.model_name!r}"
-        raise ApiError(404, message, "model", "model_not_found")
+    body = await _parse(kind)
+    service.check_model(body.model)
+    g.request_id = body.request_id or request.headers.get("X-Request-Id") or f"{id_prefix}-{uuid.uuid4().hex}"
 
     engine = await service.loaded_engine()
-    stream = await exits.enter_async_context(
-        engine.stream(
-            body.prompts(),
-            body.sampling(),
+    with body.naming_fields():
+        job = body.job(service.dialect)
+        opening = engine.stream(
+            job.prompts,
+            job.sampling,
             priority=body.priority,
             timeout=body.timeout,
-            request_id=body.request_id or f"{id_prefix}-{uuid.uuid4().hex}",
+            request_id=g.request_id,
             cache_salt=body.cache_salt,
         )
-    )
-    reply = make_reply(body, service.model_name, engine, stream)
+        stream = await exits.enter_async_context(opening)
+    reply = make_reply(body, job, service.model_name, engine, stream)
     if body.stream:
         return TrioResponse(reply.events(), content_type="text/event-stream", headers=STREAM_HEADERS)
     return json_response(await reply.whole())

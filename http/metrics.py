@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 
 import creche
 from creche import events
+from creche.http.histograms import Histograms
 
 OUTCOMES = ("finished", "cancelled", "timeout", "aborted", "error", "shutdown")
 FAULTS = ("crash", "timeout", "out of memory")
@@ -42,6 +43,16 @@ class Metrics:
         self._faults = self._counters("creche:device_faults", "Workers lost.", "kind", FAULTS)
         self._blamed = self._counter("creche:poison_requests", "Requests blamed for losing a worker.")
         self._outcomes = self._counters("creche:requests", "Requests ended.", "outcome", OUTCOMES)
+
+    def describe(self, engine: creche.Engine) -> Histograms:
+        """Add the metrics whose shape depends on the model."""
+        config = {
+            "block_size": engine.options.block_size,
+            "num_gpu_blocks": engine.status().blocks.total,
+            "enable_prefix_caching": engine.options.enable_prefix_caching,
+        } | self._labels
+        Gauge("vllm:cache_config_info", "The pool.", config, registry=self._registry).labels(**config).set(1)
+        return Histograms(self._registry, self._labels, engine.max_model_len)
 
     def observe(self, event: events.Event) -> None:
         match event:

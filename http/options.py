@@ -1,24 +1,35 @@
 """The server's options, beside the engine's."""
 
+from typing import ClassVar
+
 import attrs
 
 from creche.engine import checks
 from creche.engine.options import OptionGroup, option
+from creche.http.parsing.splitter import FORMATS
 
 SECONDS = checks.number(0, above=True)
 
 
 @attrs.frozen(kw_only=True)
 class ServerOptions(OptionGroup):
+    SECTIONS: ClassVar = {"host": "Server", "enable_auto_tool_choice": "Chat"}
+
     host: str = option("127.0.0.1", checks.text(256), "The address to listen on.")
     port: int = option(8000, checks.integer(0, 65535), "The port to listen on. 0 takes a free one.")
-    served_model_name: str | None = option(
-        None, checks.text(1024), "The name that clients use for the model. By default, MODEL as given."
+    served_model_name: tuple[str, ...] = option(
+        (),
+        checks.several(checks.text(1024), 64),
+        "Names for the model; replies use the first. By default, MODEL.",
     )
-    api_key: str | None = option(
-        None,
-        checks.SECRET,
-        "The bearer token for every route but /health, /ready and /metrics.",
+    root_path: str | None = option(None, checks.text(1024), "A prefix that a proxy may leave on the routes.")
+    allowed_origins: tuple[str, ...] = option(
+        ("*",), checks.several(checks.text(1024), 1024), "Origins whose pages may call the API, as a JSON list."
+    )
+    api_key: tuple[str, ...] = option(
+        (),
+        attrs.evolve(checks.several(checks.SECRET, 1024), secret=True),
+        "Bearer tokens for every route but /health, /ready and /metrics.",
         env="VLLM_API_KEY",
     )
     admin_key: str | None = option(
@@ -38,4 +49,15 @@ class ServerOptions(OptionGroup):
     )
     write_timeout: float = option(
         30.0, SECONDS, "Seconds that a client may accept no bytes before its connection is closed."
+    )
+    disable_log_requests: bool = option(False, checks.BOOLEAN, "Do not log a line when a request ends.")
+
+    enable_auto_tool_choice: bool = option(True, checks.BOOLEAN, "Let the model choose whether to call tools.")
+    tool_call_parser: str | None = option(
+        None, checks.one_of(*FORMATS), "How the model writes calls. By default, what its chat template shows."
+    )
+    reasoning_parser: str | None = option(
+        None,
+        checks.one_of("deepseek_r1", "qwen3", "none"),
+        "The first two split <think> tags from the content. By default, on if the chat template has them.",
     )

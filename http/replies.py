@@ -12,7 +12,7 @@ from quart import Response
 from quart_trio.wrappers import TrioResponse
 
 import creche
-from creche.http.bodies import Body, ChatBody, CompletionBody
+from creche.http.bodies import Body, CompletionBody, Job
 from creche.http.errors import api_error
 
 Json = dict[str, Any]
@@ -22,8 +22,12 @@ DONE = b"data: [DONE]\n\n"
 class Reply(ABC):
     whole_object: str
     chunk_object: str
+    prompt_in_choice: bool
 
     def __init__(self, body: Body, model: str, engine: creche.Engine, stream: creche.Stream) -> None:
+        self._request = body
+        self._prompt_ids = stream.prompts
+        self._begun: set[int] = set()
         self._usage_options = body.stream_options
         self._token_bytes = engine.token_bytes
         self._stream = stream
@@ -35,10 +39,12 @@ class Reply(ABC):
     async def whole(self) -> Json:
         result = await self._stream.result()
         choices = []
-        for choice in result.choices:
-            choices.append(self.choice(choice, streamed=False))
+        beside: Json = {}
+        for delta in result.choices:
+            choice, beside = self._render(delta, streamed=False)
+            choices.append(choice)
             await trio.lowlevel.checkpoint()  # there may be thousands, each with a long echo
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()} | beside
 
     async def events(self) -> AsyncIterator[bytes]:
         """Holds no scope and needs no clean-up: the handler's task is what leaves the request."""
@@ -46,14 +52,15 @@ class Reply(ABC):
         try:
             async for delta in self._stream:
                 continuous = with_usage and self._usage_options.continuous_usage_stats
-                yield self._chunk([self.choice(delta, streamed=True)], self._usage() if continuous else None)
+                choice, beside = self._render(delta, streamed=True)
+                yield self._chunk([choice], self._usage() if continuous else None, **beside)
         except Exception as error:
             yield _event(api_error(error).body()) + DONE
         else:
             yield (self._chunk([], self._usage()) if with_usage else b"") + DONE
 
-    def _chunk(self, choices: list[Json], usage: Json | None) -> bytes:
-        return _event({**self._head, "object": self.chunk_object, "choices": choices, "usage": usage})
+    def _chunk(self, choices: list[Json], usage: Json | None, **beside: Any) -> bytes:
+        return _event({**self._head, "object": self.chunk_object, "choices": choices, "usage": usage} | beside)
 
     def _usage(self) -> Json:
         usage = self._stream.usage
@@ -65,42 +72,37 @@ class Reply(ABC):
         }
 
     def _spell(self, token_id: int) -> str:
-        """Part of a character is spelled as OpenAI does, so that different tokens stay different."""
-        data = self._token_bytes(token_id)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return spell(self._token_bytes(token_id))
 
+    def _render(self, delta: creche.Delta, *, streamed: bool) -> tuple[Json, Json]:
+        """The choice with vLLM's additions, and those of them that go beside `choices`."""
+        choice = self.choice(delta, streamed=streamed)
+        of_prompt: Json = {}
+        if self._request.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+            if delta.index not in self._begun:
+                self._begun.add(delta.index)
+                of_prompt["prompt_token_ids"] = self._prompt_ids[delta.index]
+        if (num_top := self._request.prompt_logprobs) is not None:
+            of_prompt["prompt_logprobs"] = [
+                entry and self._ranked(entry, num_top) for entry in delta.prompt_logprobs
+            ]
+        return (choice | of_prompt, {}) if self.prompt_in_choice else (choice, of_prompt)
 
-class ChatReply(Reply):
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-
-    def __init__(self, body: ChatBody, model: str, engine: creche.Engine, stream: creche.Stream) -> None:
-        super().__init__(body, model, engine, stream)
-        self._with_logprobs = body.logprobs
-        self._begun: set[int] = set()
-
-    def choice(self, delta: creche.Delta, *, streamed: bool) -> Json:
-        message = {"content": delta.text}
-        if delta.index not in self._begun:
-            self._begun.add(delta.index)
-            message = {"role": "assistant", **message}
-        content = [
-            self._token(entry.token_id, entry.logprob)
-            | {"top_logprobs": [self._token(*top) for top in entry.top]}
-            for entry in delta.logprobs
-        ]
+    def _ranked(self, entry: creche.Logprob, num_top: int) -> Json:
+        ranked = [(*top, rank) for rank, top in enumerate(entry.top[:num_top], 1)]
         return {
-            "index": delta.index,
-            "delta" if streamed else "message": message,
-            "logprobs": {"content": content} if self._with_logprobs else None,
-            "finish_reason": delta.finish_reason,
+            str(token_id): {"logprob": logprob, "rank": rank, "decoded_token": self._spell(token_id)}
+            for token_id, logprob, rank in [(entry.token_id, entry.logprob, entry.rank), *ranked]
         }
 
-    def _token(self, token_id: int, logprob: float) -> Json:
-        return {"token": self._spell(token_id), "logprob": logprob, "bytes": list(self._token_bytes(token_id))}
+
+def spell(data: bytes) -> str:
+    """Part of a character is spelled as OpenAI does, so that different tokens stay different."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 class _Offsets:
@@ -118,12 +120,14 @@ class _Offsets:
 
 class CompletionReply(Reply):
     whole_object = chunk_object = "text_completion"
+    prompt_in_choice = True
 
-    def __init__(self, body: CompletionBody, model: str, engine: creche.Engine, stream: creche.Stream) -> None:
+    def __init__(
+        self, body: CompletionBody, job: Job, model: str, engine: creche.Engine, stream: creche.Stream
+    ) -> None:
         super().__init__(body, model, engine, stream)
         self._body = body
-        self._prompts = body.prompts()
-        self._prompt_ids = stream.prompts
+        self._prompts = job.prompts
         self._offsets: dict[int, _Offsets] = {}
 
     def choice(self, delta: creche.Delta, *, streamed: bool) -> Json:
@@ -137,7 +141,7 @@ class CompletionReply(Reply):
                 text, token_ids, offsets.next = echoed + text, prompt_ids + token_ids, len(echoed)
         logprobs = None
         if self._body.logprobs is not None:
-            entries = [*delta.prompt_logprobs, *delta.logprobs]
+            entries = [*(delta.prompt_logprobs if self._body.echo else ()), *delta.logprobs]
             logprobs = {
                 "tokens": [self._spell(token_id) for token_id in token_ids],
                 "token_logprobs": [entry and entry.logprob for entry in entries],
@@ -146,11 +150,12 @@ class CompletionReply(Reply):
             }
         return {"index": delta.index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
-    def _echo(self, prompt: object, token_ids: Sequence[int]) -> tuple[str, list[int]]:
+    def _echo(self, prompt: Any, token_ids: Sequence[int]) -> tuple[str, list[int]]:
         """The prompt as it was sent, and where each of its tokens begins."""
         pieces = [self._token_bytes(token_id) for token_id in token_ids]
         decoded = b"".join(pieces).decode(errors="replace")
-        text = prompt.text if isinstance(prompt, creche.Text) else decoded
+        whole = isinstance(prompt, creche.Text) and self._body.truncate_prompt_tokens is None
+        text = prompt.text if whole else decoded
         if self._body.logprobs is None:
             return text, []
         added = max(len(decoded) - len(text), 0)  # by the tokenizer, in front: a BOS, a space
@@ -159,7 +164,7 @@ class CompletionReply(Reply):
 
     def _alternatives(self, entry: creche.Logprob) -> dict[str, float]:
         alternatives: dict[str, float] = {}
-        for token_id, logprob in (*entry.top, (entry.token_id, entry.logprob)):
+        for token_id, logprob in (*entry.top[: self._body.logprobs], (entry.token_id, entry.logprob)):
             alternatives.setdefault(self._spell(token_id), logprob)
         return alternatives
 

@@ -1,20 +1,28 @@
 """What the routes share: the engine once it has loaded, and whether the server is draining."""
 
+import logging
+import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import trio
 
 import creche
+from creche.http.bodies import Dialect
 from creche.http.errors import RETRY_SOON, ApiError
 from creche.http.metrics import Metrics
 from creche.http.options import ServerOptions
+from creche.http.parsing.splitter import detect_format
+
+log = logging.getLogger(__name__)
 
 
 class Service:
     def __init__(self, model: str, options: ServerOptions) -> None:
         self.options = options
-        self.model_name = options.served_model_name or model
+        self.model_names = options.served_model_name or (model,)
+        self.model_name = self.model_names[0]
+        self.dialect = Dialect(None, False)
         self.metrics = Metrics(self.model_name)
         self.engine: creche.Engine | None = None
         self.draining = False
@@ -27,8 +35,27 @@ class Service:
     def attach(self, engine: creche.Engine) -> Iterator[None]:
         self.engine = engine
         self._loaded.set()
-        with engine.observe(self.metrics.observe):
+        options, template = self.options, engine.chat_template
+        tool_format = options.tool_call_parser or detect_format(template)
+        reasons = options.reasoning_parser != "none" and bool(options.reasoning_parser or "<think>" in template)
+        self.dialect = Dialect(tool_format if options.enable_auto_tool_choice else None, reasons)
+        histograms = self.metrics.describe(engine)
+        with (
+            engine.observe(self.metrics.observe),
+            engine.observe(histograms.observe),
+            engine.observe(self._log),
+        ):
             yield
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.model_names:
+            message = f"the model {reprlib.repr(name)} does not exist; this server has {self.model_name!r}"
+            raise ApiError(404, message, "model", "model_not_found")
+
+    def _log(self, event: creche.events.Event) -> None:
+        if isinstance(event, creche.events.Ended) and not self.options.disable_log_requests:
+            sizes = f"{event.num_prompt_tokens} tokens in, {event.num_tokens} out, {event.duration_s:.2f} s"
+            log.info("Request %r %s: %s", event.request_id, event.outcome, sizes)
 
     def why_not_ready(self) -> str | None:
         if self.draining:

@@ -9,6 +9,8 @@ import trio
 from creche.engine.device.protocol import (
     Answer,
     Command,
+    Compile,
+    Compiled,
     Copy,
     Device,
     DeviceInfo,
@@ -22,6 +24,7 @@ from creche.engine.options import Options
 from creche.nursery import Mailbox, Restarts, Started
 
 MAX_DIAGNOSIS_RESTARTS = 64
+COMPILE_ALLOWANCE_S = 60.0  # far more than the sandbox has already allowed the same grammar
 
 
 @attrs.frozen
@@ -64,8 +67,8 @@ class DeviceActor:
         self._open_device = open_device
         self._options = options
         # Each step in flight admits at most a slot's worth of residencies, and each of those causes at
-        # most a copy in, a copy out and a close.
-        self._capacity = (options.depth + 2) * (3 * options.num_slots + 2)
+        # most a copy in, a copy out, a compile and a close.
+        self._capacity = (options.depth + 2) * (5 * options.num_slots + 2)
         self.reports: Mailbox[Answer | DeviceUp | DeviceDown] = Mailbox(self._capacity)
         self.num_restarts = -1
         self.is_up = False
@@ -122,26 +125,38 @@ class _Watchdog:
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
-        self._num_unanswered = 0
+        self._num_jobs = self._num_compiles = 0
+        self._job_due = self._compile_due = math.inf
         self._scope = trio.CancelScope()
 
-    def expect(self) -> None:
-        self._num_unanswered += 1
-        if self._num_unanswered == 1:
-            self._scope.deadline = trio.current_time() + self._timeout_s
+    def expect(self, command: Command) -> None:
+        if isinstance(command, Step | Copy):
+            self._num_jobs += 1
+            self._job_due = min(self._job_due, trio.current_time() + self._timeout_s)
+        elif isinstance(command, Compile):
+            self._num_compiles += 1
+            self._compile_due = min(self._compile_due, trio.current_time() + COMPILE_ALLOWANCE_S)
+        self._scope.deadline = min(self._job_due, self._compile_due)
 
     async def receive(self, device: Device) -> Answer:
-        deadline = trio.current_time() + self._timeout_s if self._num_unanswered else math.inf
-        with trio.CancelScope(deadline=deadline) as self._scope:
+        with trio.CancelScope(deadline=min(self._job_due, self._compile_due)) as self._scope:
             answer = await device.receive()
-            self._num_unanswered -= 1
+            if isinstance(answer, Compiled):
+                self._num_compiles -= 1
+                self._compile_due = (
+                    trio.current_time() + COMPILE_ALLOWANCE_S if self._num_compiles else math.inf
+                )
+            else:
+                self._num_jobs -= 1
+                self._job_due = trio.current_time() + self._timeout_s if self._num_jobs else math.inf
             return answer
+        if self._compile_due < self._job_due:
+            raise DeviceLostError(f"a grammar took over {COMPILE_ALLOWANCE_S:g} s to compile")
         raise DeviceLostError(f"a step took over {self._timeout_s:g} s (--step-timeout)", "timeout")
 
 
 async def _forward(commands: Mailbox[Command], device: Device, watchdog: _Watchdog) -> None:
     while True:
         for command in await commands.collect():
-            if isinstance(command, Step | Copy):
-                watchdog.expect()
+            watchdog.expect(command)
             await device.send(command)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from creche.engine.device.protocol import Close, Command, Copy, Opening, Row, RowResult, Step, Withdraw
+from creche.engine.device.protocol import Close, Copy, Opening, Row, RowResult, Step, Withdraw
+from creche.engine.device.steering import Steerer
 
 
 @attrs.frozen
@@ -19,6 +20,7 @@ class Span:
     opening: Opening
     token_ids: Sequence[int]  # at the row's positions
     samples: bool  # whether the row reaches the last token known
+    steerer: Steerer | None = None
 
     @property
     def scored(self) -> range:
@@ -31,6 +33,7 @@ class Span:
 class _Context:
     opening: Opening
     token_ids: list[int]
+    steerer: Steerer | None
 
 
 class Backlog:
@@ -41,17 +44,24 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self._queued)
 
-    def accept(self, command: Command) -> None:
+    def open(self, opening: Opening) -> Steerer | None:
+        steerer = Steerer(opening) if opening.recipe.steering else None
+        self._contexts[opening.residency_id] = _Context(opening, list(opening.token_ids), steerer)
+        return steerer
+
+    def accept(self, command: Step | Copy | Close | Withdraw) -> None:
         match command:
             case Step():
                 for opening in command.openings:
-                    self._contexts[opening.residency_id] = _Context(opening, list(opening.token_ids))
+                    self.open(opening)
                 self._queued.append(command)
             case Copy():
                 self._queued.append(command)
             case Close():
                 for residency_id in command.residency_ids:
-                    self._contexts.pop(residency_id, None)
+                    context = self._contexts.pop(residency_id, None)
+                    if context is not None and context.steerer is not None:
+                        context.steerer.abandoned = True
             case Withdraw():
                 self._queued = deque(Step((), ()) if isinstance(job, Step) else job for job in self._queued)
 
@@ -66,6 +76,7 @@ class Backlog:
                 context.opening,
                 context.token_ids[row.start : row.stop],
                 row.stop == len(context.token_ids),
+                context.steerer,
             )
             for row in job.rows
             if (context := self._contexts.get(row.residency_id))
@@ -77,7 +88,8 @@ class Backlog:
             context = self._contexts.get(result.residency_id)
             if context is None:
                 continue
-            if result.error is not None or result.token_id in context.opening.recipe.stop_token_ids:
+            stops = result.completes or result.token_id in context.opening.recipe.stop_token_ids
+            if stops or result.error is not None:
                 del self._contexts[result.residency_id]
             elif result.token_id is not None:
                 context.token_ids.append(result.token_id)

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 import attrs
 import torch
@@ -11,9 +12,10 @@ from tqdm import tqdm
 from creche.engine.device.resources import available_cores, available_memory_bytes
 from creche.engine.device.wire import Load
 from creche.engine.errors import StartupError
+from creche.engine.grammars.compiler import Matchers
 from creche.engine.models.config import ModelConfig
 from creche.engine.models.decoder import EMBEDDING, Activations, Decoder, count_weights, load_decoder
-from creche.engine.models.weights import Weights
+from creche.engine.models.weights import DummyWeights, Weights
 from creche.engine.options import Options
 from creche.kernels.backends import BackendError, choose_backend
 
@@ -33,6 +35,7 @@ class LoadedModel:
     num_host_blocks: int
     summary: str
     warning: str | None
+    matchers: Matchers | None
 
 
 def load_model(load: Load, between_tensors: Callable[[], object] = lambda: None) -> LoadedModel:
@@ -44,7 +47,7 @@ def load_model(load: Load, between_tensors: Callable[[], object] = lambda: None)
     except BackendError as error:
         raise StartupError(str(error)) from error
 
-    weights = Weights(load.shards)
+    weights = DummyWeights(()) if options.load_format == "dummy" else Weights(load.shards)
     dtype = NAMED_DTYPES.get(options.dtype) or weights.dtype(EMBEDDING)
     # Widening a weight is exact and is done as it is used, so float32 need not store them wider.
     kv_dtype = torch.float32 if options.dtype == "float32" else dtype
@@ -75,7 +78,12 @@ def load_model(load: Load, between_tensors: Callable[[], object] = lambda: None)
         f"{num_blocks * block_bytes / GIB:.2f} GiB"
     )
     num_host_blocks = int(options.swap_space * GIB // block_bytes) if swaps else 0
-    return LoadedModel(decoder, options, kv_dtype, num_threads, num_blocks, num_host_blocks, summary, warning)
+    matchers = None
+    with suppress(OSError, ValueError):  # the sandbox will fail likewise, and tell those who ask for a grammar
+        matchers = Matchers(load.vocabulary.load()) if load.vocabulary else None
+    return LoadedModel(
+        decoder, options, kv_dtype, num_threads, num_blocks, num_host_blocks, summary, warning, matchers
+    )
 
 
 def cache_shape(config: ModelConfig, num_blocks: int, block_size: int) -> tuple[int, ...]:

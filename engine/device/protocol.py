@@ -11,6 +11,25 @@ import attrs
 
 
 @attrs.frozen
+class Steering:
+    """What changes a choice's logits before it samples."""
+
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    allowed_token_ids: tuple[int, ...] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    grammar: str | None = None  # in llguidance's form, and known to compile
+    # The grammar starts after any reasoning: which the prompt has begun, or the first token may begin.
+    starts_thinking: bool = False
+    think_open: int | None = None
+    think_close: tuple[int, ...] = ()
+    num_prompt_tokens: int = 0
+
+
+@attrs.frozen
 class Recipe:
     """How one choice picks its tokens and when it stops, with every default filled in."""
 
@@ -24,6 +43,7 @@ class Recipe:
     max_length: int  # of the prompt and the output together
     logprobs: int | None  # how many alternatives to report with each token, if any logprobs are wanted
     prompt_logprobs: int | None
+    steering: Steering | None = None
 
 
 @attrs.frozen
@@ -62,6 +82,20 @@ class Copy:
 
 
 @attrs.frozen
+class Compile:
+    """Opens a residency that has a grammar, which is compiled beside the steps. It cannot sample until then."""
+
+    opening: Opening
+
+
+@attrs.frozen
+class Compiled:
+    """The answer to `Compile`, which comes whenever it is ready. A failure shows in the row that samples."""
+
+    residency_id: int
+
+
+@attrs.frozen
 class Close:
     """Takes effect on arrival: the device forgets these residencies and skips their queued rows."""
 
@@ -80,6 +114,7 @@ class Logprob:
     token_id: int
     logprob: float
     top: tuple[tuple[int, float], ...]  # the likeliest tokens at this position, as (id, logprob)
+    rank: int = 1  # 1 is the likeliest
 
 
 @attrs.frozen
@@ -89,7 +124,9 @@ class RowResult:
     token_id: int | None = None  # sampled, if the row reached the end of its tokens
     logprob: Logprob | None = None
     prompt_logprobs: tuple[Logprob, ...] = ()
+    completes: bool = False  # the token was the last that the grammar allows
     error: str | None = None
+    dead_end: bool = False  # the error comes from the request's own constraints
 
 
 @attrs.frozen
@@ -103,8 +140,8 @@ class Copied:
     pass
 
 
-Command = Step | Copy | Close | Withdraw
-Answer = StepResult | Copied
+Command = Step | Copy | Compile | Close | Withdraw
+Answer = StepResult | Copied | Compiled
 
 
 @attrs.frozen

@@ -21,6 +21,7 @@ MAX_LINES = 64  # logits are computed this many at a time, so scoring a long pro
 class Runner:
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
+        self.matchers = model.matchers
         self._decoder = decoder = model.decoder
         ops, config, options = decoder.ops, decoder.config, model.options
         ops.start_threads()
@@ -107,9 +108,11 @@ def _result(span: Span, readings: Sequence[Reading]) -> RowResult:
     row = span.row
     valid = [reading for reading in readings if isinstance(reading, Logprob)]
     if len(valid) < len(readings):
-        return RowResult(row.residency_id, row.start, error=next(r for r in readings if isinstance(r, str)))
+        problem = next(reading for reading in readings if not isinstance(reading, Logprob))
+        return RowResult(row.residency_id, row.start, error=str(problem), dead_end=not isinstance(problem, str))
     if not span.samples:
         return RowResult(row.residency_id, row.stop, prompt_logprobs=tuple(valid))
     sampled = valid.pop()
     logprob = None if span.opening.recipe.logprobs is None else sampled
-    return RowResult(row.residency_id, row.stop, sampled.token_id, logprob, tuple(valid))
+    completes = span.steerer is not None and span.steerer.accept(sampled.token_id)
+    return RowResult(row.residency_id, row.stop, sampled.token_id, logprob, tuple(valid), completes)

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from hashlib import blake2b
 
 import attrs
+import numpy as np
 from torch import Tensor
 
 from creche.engine.device.backlog import Span
 from creche.engine.device.protocol import Logprob, Recipe
+from creche.engine.device.steering import DeadEndError, Steerer
 from creche.engine.errors import first_line
 from creche.kernels.ops import Draw, Ops
 
@@ -25,6 +27,7 @@ class Line:
     num_top: int | None  # None if no logprob is wanted
     draw: Draw = GREEDY
     known_token_id: int | None = None
+    steerer: Steerer | None = None
 
 
 def lines_of(span: Span, first_index: int) -> list[Line]:
@@ -34,7 +37,14 @@ def lines_of(span: Span, first_index: int) -> list[Line]:
         for position in span.scored
     ]
     if span.samples:
-        lines.append(Line(offset + span.row.stop - 1, recipe.logprobs, draw_at(recipe, span.row.stop)))
+        lines.append(
+            Line(
+                offset + span.row.stop - 1,
+                recipe.logprobs,
+                draw_at(recipe, span.row.stop),
+                steerer=span.steerer,
+            )
+        )
     return lines
 
 
@@ -47,7 +57,7 @@ def draw_at(recipe: Recipe, position: int) -> Draw:
     return Draw(recipe.temperature, recipe.top_k, recipe.top_p, recipe.min_p, uniform)
 
 
-Reading = Logprob | str
+Reading = Logprob | str | DeadEndError
 """A line's token, with its logprobs if they are wanted; or why it has none."""
 
 
@@ -62,12 +72,23 @@ def read_logits(ops: Ops, logits: Tensor, lines: Sequence[Line]) -> list[Reading
 
 
 def _read_together(ops: Ops, logits: Tensor, lines: Sequence[Line]) -> list[Reading]:
-    sampled = ops.sample(logits, [line.draw for line in lines])
+    # Logprobs are the model's own, so steering works on a copy.
+    steered = logits.clone() if any(line.steerer for line in lines) else logits
+    dead_ends: dict[int, DeadEndError] = {}
+    for index, line in enumerate(lines):
+        try:
+            if line.steerer is not None:
+                line.steerer.steer(steered[index].numpy())
+        except DeadEndError as error:
+            dead_ends[index] = error
+    sampled = ops.sample(steered, [line.draw for line in lines])
     wanted = any(line.num_top is not None for line in lines)
     normalizers = ops.log_normalizers(logits) if wanted else []
     readings: list[Reading] = []
     for index, (line, token_id) in enumerate(zip(lines, sampled, strict=True)):
-        if token_id is None:
+        if index in dead_ends:
+            readings.append(dead_ends[index])
+        elif token_id is None:
             readings.append("the model's logits were not finite")
         elif line.num_top is None:
             readings.append(Logprob(token_id, math.nan, ()))
@@ -85,4 +106,5 @@ def _score(logits: Tensor, normalizer: float, token_id: int, num_top: int) -> Lo
     if num_top:
         values, ids = logits.topk(min(num_top, len(logits)))
         top = tuple(zip(ids.tolist(), map(logprob, values.tolist()), strict=True))
-    return Logprob(token_id, logprob(logits[token_id].item()), top)
+    logit = logits[token_id].item()
+    return Logprob(token_id, logprob(logit), top, rank=1 + int(np.count_nonzero(logits.numpy() > logit)))

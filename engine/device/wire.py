@@ -6,12 +6,25 @@ A frame is one byte that names the message's type, four that give its length, an
 import select
 import socket
 import struct
+import threading
 from collections import deque
 
 import attrs
 import msgspec
 
-from creche.engine.device.protocol import Close, Copied, Copy, DeviceInfo, Fault, Step, StepResult, Withdraw
+from creche.engine.device.protocol import (
+    Close,
+    Compile,
+    Compiled,
+    Copied,
+    Copy,
+    DeviceInfo,
+    Fault,
+    Step,
+    StepResult,
+    Withdraw,
+)
+from creche.engine.grammars.compiler import Source, Verdict, Vocabulary
 from creche.engine.models.config import ModelConfig
 from creche.engine.options import Options
 
@@ -24,6 +37,7 @@ class Load:
     shards: tuple[str, ...]
     options: Options
     num_blocks: int | None  # set if an earlier loader has already sized the pool
+    vocabulary: Vocabulary | None = None  # for grammars
 
 
 @attrs.frozen
@@ -48,6 +62,7 @@ class Reaped:
 KINDS: tuple[type, ...] = (
     *(Load, Loaded, Refused, Reaped, DeviceInfo),
     *(Step, Copy, Close, Withdraw, StepResult, Copied, Fault),
+    *(Compile, Compiled, Vocabulary, Source, Verdict),
 )
 HEADER = struct.Struct("<BI")
 RECEIVE_BYTES = 1 << 16
@@ -93,11 +108,13 @@ class BlockingChannel:
         self.socket = socket.socket(fileno=fd)
         self.socket.setblocking(True)
         self._frames = Frames()
+        self._sending = threading.Lock()
         self._poll = select.poll()
         self._poll.register(fd, select.POLLIN)
 
     def send(self, message: object) -> None:
-        self.socket.sendall(encode(message))
+        with self._sending:
+            self.socket.sendall(encode(message))
 
     def receive(self, *, wait: bool) -> list[object]:
         """Every message that has arrived. With `wait`, at least one."""

@@ -1,17 +1,22 @@
 """The worker's loop. It reads its socket between steps, so a command waits for at most the one running."""
 
 import re
+import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NoReturn, cast
+from typing import Any, NoReturn, cast
 
 from creche.engine.device import wire
 from creche.engine.device.backlog import Backlog
-from creche.engine.device.protocol import Command, Copied, Copy, Fault, StepResult
+from creche.engine.device.protocol import Compile, Compiled, Copied, Copy, Fault, StepResult
 from creche.engine.device.runner import Runner
+from creche.engine.device.steering import Steerer
 from creche.engine.errors import first_line
+
+COMPILER_STACK_BYTES = 64 << 20
 
 
 def serve(engine: wire.BlockingChannel, make_runner: Callable[[], Runner]) -> None:
@@ -30,9 +35,23 @@ def serve(engine: wire.BlockingChannel, make_runner: Callable[[], Runner]) -> No
 def _run(engine: wire.BlockingChannel, runner: Runner) -> NoReturn:
     engine.send(runner.warm_up())
     backlog = Backlog()
+    threading.stack_size(COMPILER_STACK_BYTES)
+    compiler = ThreadPoolExecutor(max_workers=1)  # llguidance lets go of the interpreter lock
+
+    def compile_grammar(residency_id: int, steerer: Steerer | None) -> None:
+        assert steerer is not None
+        try:
+            steerer.compile(runner.matchers)
+        except Exception:
+            steerer.compile(None)
+        engine.send(Compiled(residency_id))
+
     while True:
         for command in engine.receive(wait=not backlog):
-            backlog.accept(cast(Command, command))
+            if isinstance(command, Compile):
+                compiler.submit(compile_grammar, command.opening.residency_id, backlog.open(command.opening))
+            else:
+                backlog.accept(cast(Any, command))
         if not backlog:
             continue
         job = backlog.take()

@@ -21,6 +21,7 @@ SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 @attrs.frozen
 class Checkpoint:
     folder: Path
+    tokenizer_folder: Path
     config: ModelConfig
     generation: GenerationConfig
     shards: tuple[Path, ...]
@@ -33,12 +34,15 @@ class _Index:
 
 def find_checkpoint(model: str, options: Options) -> Checkpoint:
     """Blocks while it downloads. A model that cannot run is refused before its weights are fetched."""
-    local = Path(model).expanduser()
-    if not model or local.is_file():
-        raise StartupError(f"{model!r} is not a model: give a hub name, or the folder that holds config.json")
-    on_hub = not local.is_dir()
-    folder = _download(model, options, SMALL_FILES) if on_hub else local.resolve()
-    config = read_model_config(folder)
+    folder, on_hub = _find_folder(model, options)
+    config = read_model_config(folder, options.hf_overrides)
+    generation = read_generation_config(folder, options.generation_config, options.hf_overrides)
+    other = options.tokenizer not in (None, model)
+    tokenizer_folder = (
+        _find_folder(str(options.tokenizer), attrs.evolve(options, revision=None))[0] if other else folder
+    )
+    if options.load_format == "dummy":
+        return Checkpoint(folder, tokenizer_folder, config, generation, ())
 
     index = folder / "model.safetensors.index.json"
     names = (
@@ -51,7 +55,17 @@ def find_checkpoint(model: str, options: Options) -> Checkpoint:
     for name in names:
         if not (folder / name).is_file():
             raise StartupError(f"{model} has no {name}: creche reads weights from safetensors files only")
-    return Checkpoint(folder, config, read_generation_config(folder), tuple(folder / name for name in names))
+    return Checkpoint(folder, tokenizer_folder, config, generation, tuple(folder / name for name in names))
+
+
+def _find_folder(name: str, options: Options) -> tuple[Path, bool]:
+    """The folder with everything but the weights, and whether it is from the hub."""
+    local = Path(name).expanduser()
+    if not name or local.is_file():
+        raise StartupError(f"{name!r} is not a model: give a hub name, or the folder that holds config.json")
+    if local.is_dir():
+        return local.resolve(), False
+    return _download(name, options, [*SMALL_FILES, "*.py"] if options.trust_remote_code else SMALL_FILES), True
 
 
 def _download(model: str, options: Options, patterns: list[str]) -> Path:
@@ -71,7 +85,7 @@ def _download(model: str, options: Options, patterns: list[str]) -> Path:
             cache_dir=options.download_dir,
             allow_patterns=patterns,
             ignore_patterns=["*/*"],
-            tqdm_class=NoBar if patterns is SMALL_FILES or not options.use_tqdm_on_load else None,
+            tqdm_class=NoBar if SMALL_FILES[0] in patterns or not options.use_tqdm_on_load else None,
         )
     except errors.HFValidationError as error:
         raise StartupError(f"model {model!r} is neither a folder nor a hub name such as org/model") from error

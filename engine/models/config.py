@@ -1,7 +1,8 @@
 """What a checkpoint's JSON files say about the model. Read without torch, so that mistakes show at once."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import attrs
 import msgspec
@@ -58,6 +59,7 @@ class GenerationConfig:
     top_k: int | None = None
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, msgspec.Meta(ge=0.01, le=100)] | None = None
 
     @property
     def eos_token_ids(self) -> list[int]:
@@ -92,9 +94,9 @@ class _Llama:
     rope_theta: Positive = 10000.0
 
 
-def read_model_config(folder: Path) -> ModelConfig:
+def read_model_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     path = folder / "config.json"
-    kind = read_json(path, _Kind)
+    kind = read_json(path, _Kind, overrides)
     if kind.model_type != "llama":
         raise StartupError(f"model type {kind.model_type!r} is not supported: use a model of type 'llama'")
     if kind.quantization_config is not None:
@@ -102,7 +104,7 @@ def read_model_config(folder: Path) -> ModelConfig:
     if kind.hidden_act != "silu" or kind.attention_bias or kind.mlp_bias:
         raise StartupError(f"{path} asks for biases or an activation other than silu, which are not supported")
 
-    raw = read_json(path, _Llama)
+    raw = read_json(path, _Llama, overrides)
     rope = raw.rope_parameters or raw.rope_scaling or Rope()
     rope_type = rope.rope_type or rope.type or "default"
     if rope_type not in ("default", "linear", "llama3"):
@@ -125,17 +127,26 @@ def read_model_config(folder: Path) -> ModelConfig:
     return config
 
 
-def read_generation_config(folder: Path) -> GenerationConfig:
-    """generation_config.json, with the end-of-sequence ids of config.json added."""
-    model = read_json(folder / "config.json", GenerationConfig)
+def read_generation_config(
+    folder: Path, source: str = "auto", overrides: Mapping[str, Any] | None = None
+) -> GenerationConfig:
+    """Sampling defaults from the model, from nowhere (`vllm`) or from another folder; and every EOS id."""
+    model = read_json(folder / "config.json", GenerationConfig, overrides)
     path = folder / "generation_config.json"
-    generation = read_json(path, GenerationConfig) if path.exists() else model
-    return attrs.evolve(generation, eos_token_id=[*generation.eos_token_ids, *model.eos_token_ids])
+    own = read_json(path, GenerationConfig) if path.exists() else model
+    chosen = own if source == "auto" else GenerationConfig()
+    if source not in ("auto", "vllm"):
+        chosen = read_json(Path(source).expanduser() / path.name, GenerationConfig)
+    return attrs.evolve(chosen, eos_token_id=[*chosen.eos_token_ids, *own.eos_token_ids, *model.eos_token_ids])
 
 
-def read_json(path: Path, kind: type[Parsed]) -> Parsed:
+def read_json(path: Path, kind: type[Parsed], overrides: Mapping[str, Any] | None = None) -> Parsed:
     try:
-        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
+        fields = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, Any])
+        if overrides and overrides.keys() & {"rope_scaling", "rope_theta"} and "rope_parameters" in fields:
+            merged = fields.pop("rope_parameters") or {}  # or the new spelling would hide the override
+            fields |= {"rope_theta": merged.pop("rope_theta", 10000.0), "rope_scaling": merged}
+        return msgspec.convert(fields | dict(overrides or {}), kind)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except (msgspec.DecodeError, UnicodeError) as error:

@@ -1,5 +1,6 @@
 """Reading tensors from safetensors shards, one at a time."""
 
+import zlib
 from collections.abc import Callable, Sequence
 
 import torch
@@ -43,3 +44,16 @@ class Weights:
             )
         self.on_read(tensor.numel())
         return tensor
+
+
+class DummyWeights(Weights):
+    """Random bf16 weights, the same each time, for measuring a model from its config alone."""
+
+    def dtype(self, name: str) -> torch.dtype:
+        return torch.bfloat16
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        tensor = torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03, generator=generator)
+        self.on_read(tensor.numel())
+        return tensor + 1 if len(shape) == 1 else tensor

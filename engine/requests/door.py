@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
-from typing import TypeVar
 
 import attrs
 
@@ -12,11 +11,9 @@ from creche.engine.device.protocol import Recipe
 from creche.engine.errors import InvalidRequestError
 from creche.engine.models.config import GenerationConfig
 from creche.engine.requests.prompts import Chat, Text
+from creche.engine.requests.recipes import base_recipe, check_ids, for_prompt, thinking_after
 from creche.engine.requests.sampling import RequestPart, Sampling
 from creche.engine.requests.tokenizer import Tokenizer
-
-GREEDY_BELOW = 1e-5  # a lower temperature would overflow the logits, to the same effect
-Value = TypeVar("Value")
 
 
 @attrs.frozen
@@ -37,6 +34,7 @@ class Order:
     prompt: tuple[int, ...]
     recipe: Recipe
     fingerprint: bytes  # the same whenever this prompt is sent with these settings
+    starts_thinking: bool  # the prompt ends inside <think>
 
 
 @attrs.frozen
@@ -48,6 +46,11 @@ class Request:
     sampling: Sampling
     orders: tuple[Order, ...]  # the `n` choices of the first prompt, then those of the next
 
+    @property
+    def num_prompt_tokens(self) -> int:
+        """A prompt counts once, however many choices it has."""
+        return sum(len(order.prompt) for order in self.orders[:: self.sampling.n])
+
 
 @attrs.frozen
 class Door:
@@ -57,51 +60,69 @@ class Door:
     max_model_len: int
     limited_by_pool: bool = False
 
-    def orders(self, prompts: Sequence[object], sampling: Sampling, seed: int) -> tuple[Order, ...]:
+    def orders(
+        self, prompts: Sequence[object], sampling: Sampling, seed: int, grammar: str | None = None
+    ) -> tuple[Order, ...]:
         """Tokenizes, so it belongs off the event loop."""
-        self._check_ids(sampling.stop_token_ids, "stop_token_ids")
+        base = base_recipe(sampling, seed, grammar, self.tokenizer, self.defaults, self.vocab_size)
+        settings = sha256(repr(sampling).encode()).digest()
+        keep = sampling.truncate_prompt_tokens
+        if keep == -1:
+            keep = max(self.max_model_len - (sampling.max_tokens or 1), 1)
         orders: list[Order] = []
         for prompt in prompts:
-            token_ids, param = self._encode(prompt)
-            recipe = self._recipe(sampling, seed, self._max_length(len(token_ids), sampling.max_tokens, param))
-            fingerprint = sha256(repr(sampling).encode() + array("q", token_ids).tobytes()).digest()
+            token_ids, param = self.encode(prompt, keep)
+            if not token_ids:
+                raise InvalidRequestError(f"{param} must not be empty", param)
+            max_length = self._max_length(len(token_ids), sampling.max_tokens, param)
+            check_ids(token_ids, self.vocab_size, param)
+            if sampling.min_tokens > max_length - len(token_ids):
+                raise self._too_long("the prompt and min_tokens need more", "min_tokens")
+            thinking = thinking_after(token_ids, self.tokenizer) if sampling.reasoning else False
+            recipe = for_prompt(base, len(token_ids), max_length, thinking)
+            fingerprint = sha256(settings + array("q", token_ids).tobytes()).digest()
             for choice in range(sampling.n):
-                orders.append(Order(len(orders), token_ids, attrs.evolve(recipe, choice=choice), fingerprint))
+                orders.append(
+                    Order(
+                        len(orders), token_ids, attrs.evolve(recipe, choice=choice), fingerprint, bool(thinking)
+                    )
+                )
         return tuple(orders)
 
-    def _encode(self, prompt: object) -> tuple[tuple[int, ...], str]:
-        """The prompt's tokens, and the field to blame for them."""
+    def decode(self, token_ids: Sequence[int]) -> str:
+        if len(token_ids) > self._max_characters:
+            raise InvalidRequestError(f"tokens may hold at most {self._max_characters} ids", "tokens")
+        check_ids(token_ids, self.vocab_size, "tokens")
+        return self.tokenizer.decode(token_ids)
+
+    @property
+    def _max_characters(self) -> int:
+        """No longer text can fit in the context."""
+        return self.max_model_len * self.tokenizer.max_token_length
+
+    def encode(self, prompt: object, keep: int | None = None) -> tuple[tuple[int, ...], str]:
+        """The prompt's tokens, or the last `keep` of them, and the field to blame for them."""
         param = "prompt"
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             prompt = Chat(prompt)
         if isinstance(prompt, Chat):
-            # The template writes any special tokens itself.
-            prompt, param = Text(self.tokenizer.render(prompt), add_special_tokens=False), "messages"
+            prompt, param = Text(self.tokenizer.render(prompt), prompt.add_special_tokens), "messages"
         if isinstance(prompt, str):
             prompt = Text(prompt)
         if isinstance(prompt, Text):
+            if keep and keep <= self.max_model_len:
+                prompt = attrs.evolve(prompt, text=prompt.text[-self._max_characters :])
             prompt = self._tokenize(prompt, param) if prompt.text else []
         if not isinstance(prompt, list | tuple | range):
             raise InvalidRequestError("prompt must be text, a list of token ids or a list of messages", param)
-        if not prompt:
-            raise InvalidRequestError(f"{param} must not be empty", param)
-        if len(prompt) <= self.max_model_len:  # a longer one is refused next, without being read
-            self._check_ids(prompt, param)
-        return tuple(prompt), param
+        return tuple(prompt[-keep:] if keep else prompt), param
 
     def _tokenize(self, prompt: Text, param: str) -> list[int]:
-        if len(prompt.text) > self.max_model_len * self.tokenizer.max_token_length:
+        if len(prompt.text) > self._max_characters:
             raise self._too_long(f"the prompt's {len(prompt.text)} characters cannot fit", param)
         if not checks.is_unicode(prompt.text):
             raise InvalidRequestError(f"{param} holds a lone surrogate, which is not valid Unicode", param)
         return self.tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
-
-    def _check_ids(self, token_ids: Sequence[object], param: str) -> None:
-        for index, token_id in enumerate(token_ids):
-            if type(token_id) is not int or not 0 <= token_id < self.vocab_size:
-                raise InvalidRequestError(
-                    f"token {index} of {param} must be an id from 0 to {self.vocab_size - 1}", param
-                )
 
     def _max_length(self, num_prompt_tokens: int, max_tokens: int | None, param: str) -> int:
         room = self.max_model_len - num_prompt_tokens
@@ -124,24 +145,3 @@ class Door:
             "Shorten the prompt or lower max_tokens.",
             param,
         )
-
-    def _recipe(self, sampling: Sampling, seed: int, max_length: int) -> Recipe:
-        temperature = _first(sampling.temperature, self.defaults.temperature, 1.0)
-        top_k = _first(sampling.top_k, self.defaults.top_k, 0)
-        eos = [] if sampling.ignore_eos else [*self.defaults.eos_token_ids, *self.tokenizer.eos_token_ids]
-        return Recipe(
-            seed=seed if sampling.seed is None else sampling.seed,
-            choice=0,
-            temperature=0.0 if temperature < GREEDY_BELOW else float(temperature),
-            top_k=top_k if 0 < top_k < self.vocab_size else 0,
-            top_p=float(_first(sampling.top_p, self.defaults.top_p, 1.0)),
-            min_p=float(_first(sampling.min_p, self.defaults.min_p, 0.0)),
-            stop_token_ids=tuple(sorted({*sampling.stop_token_ids, *eos})),
-            max_length=max_length,
-            logprobs=sampling.logprobs,
-            prompt_logprobs=sampling.prompt_logprobs,
-        )
-
-
-def _first(asked: Value | None, default: Value | None, neutral: Value) -> Value:
-    return asked if asked is not None else default if default is not None else neutral

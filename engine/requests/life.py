@@ -1,13 +1,15 @@
 """A request's life. Its state is where its task has got to; there is no other record to keep in step."""
 
 import logging
+import math
 from contextlib import ExitStack
 from functools import partial
 
+import attrs
 import trio
 
 from creche.engine.errors import CrecheError, DeadlineError, EngineStoppedError, GenerationError
-from creche.engine.events import Ended, Generated, Observer
+from creche.engine.events import Ended, Finished, Generated, Observer
 from creche.engine.requests.door import Order, Request
 from creche.engine.requests.outbox import Outbox
 from creche.engine.requests.results import Delta
@@ -22,6 +24,16 @@ log = logging.getLogger(__name__)
 MAX_UNREAD_TOKENS = 256  # for each choice
 
 
+@attrs.define
+class _Times:
+    latest: float  # of a choice's arrival, and then of its latest token
+    admitted: float = math.inf
+    first: float = math.inf
+
+    def admit(self) -> None:
+        self.admitted = min(self.admitted, trio.current_time())
+
+
 class Life:
     def __init__(
         self, request: Request, deadline: float, loop: StepLoop, tokenizer: Tokenizer, emit: Observer
@@ -34,6 +46,7 @@ class Life:
         self.begun = False  # it has passed the gate that a pause shuts
         self.poison: Order | None = None
         self.over = trio.Event()
+        self._times = [_Times(request.arrival) for _ in request.orders]
         self._loop = loop
         self._emit = emit
         self._ending: tuple[str, Exception] | None = None
@@ -55,6 +68,7 @@ class Life:
                         ticket = stack.enter_context(
                             self._loop.ticket(self.request, transcript.order, self.scope, blame)
                         )
+                        ticket.on_admitted = self._times[transcript.order.index].admit
                         self.tickets.append(ticket)
                         siblings.start_soon(
                             self._contain, transcript, ticket, name=f"choice {transcript.order.index}"
@@ -89,9 +103,17 @@ class Life:
 
     def _deliver(self, transcript: Transcript, delta: Delta) -> None:
         self.outbox.put(delta)
+        order, request, now = transcript.order, self.request, trio.current_time()
+        times = self._times[order.index]
         first = len(transcript.output) == len(delta.token_ids)
-        num_prompt_tokens = len(transcript.order.prompt) if first else 0
-        self._emit(Generated(self.request.id, num_prompt_tokens, len(delta.token_ids), delta.finish_reason))
+        waited_s, times.latest = now - times.latest, now
+        counts = len(order.prompt) * first, len(delta.token_ids)
+        self._emit(Generated(request.id, *counts, delta.finish_reason, first, waited_s))
+        if first:
+            times.first = now
+        if transcript.finished:
+            phases = times.admitted - request.arrival, times.first - times.admitted, now - times.first
+            self._emit(Finished(request.id, len(order.prompt), len(transcript.output), *phases))
 
     def _end(self) -> None:
         error: Exception | None
@@ -106,4 +128,5 @@ class Life:
             outcome, error = "shutdown", EngineStoppedError("the engine stopped before the request finished")
         self.outbox.end(error)
         self.over.set()
-        self._emit(Ended(self.request.id, outcome, trio.current_time() - self.request.arrival))
+        counts = self.request.num_prompt_tokens, sum(len(transcript.output) for transcript in self.transcripts)
+        self._emit(Ended(self.request.id, outcome, *counts, trio.current_time() - self.request.arrival))

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
+import msgspec
 
 from creche.engine.errors import InvalidRequestError
 
 Message = Mapping[str, Any]
+MAX_MESSAGES = 10_000
 
 
 @attrs.frozen
@@ -26,6 +28,8 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] = attrs.Factory(dict)
+    tools: Sequence[Mapping[str, Any]] | None = None  # in OpenAI's form
+    add_special_tokens: bool = False  # most templates write their own
 
 
 OnePrompt = str | Text | Chat | Sequence[int] | Sequence[Message]
@@ -42,8 +46,8 @@ def split_prompts(prompt: Prompt) -> Sequence[Any]:
 
 def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
     """The messages as templates expect them, each with a role and its content as one string."""
-    if not messages:
-        raise InvalidRequestError("messages must not be empty", "messages")
+    if not 0 < len(messages) <= MAX_MESSAGES:
+        raise InvalidRequestError(f"messages must hold from 1 to {MAX_MESSAGES} messages", "messages")
     plain = []
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
@@ -58,7 +62,23 @@ def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
                 f"messages[{index}].content must be a string or a list of text parts", "messages"
             )
         plain.append({key: value for key, value in message.items() if value is not None} | {"content": content})
+        if "tool_calls" in plain[-1]:
+            plain[-1]["tool_calls"] = _with_parsed_arguments(message["tool_calls"], index)
     return plain
+
+
+def _with_parsed_arguments(calls: Any, index: int) -> list[dict[str, Any]]:
+    """Clients send arguments as JSON text, and templates expect objects."""
+    try:
+        parsed = []
+        for call in calls:
+            arguments = call["function"].get("arguments") or {}
+            arguments = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
+            parsed.append({**call, "function": {**call["function"], "arguments": arguments}})
+    except (TypeError, KeyError, AttributeError, ValueError, msgspec.DecodeError, RecursionError):
+        problem = "must be a list of calls, each with a function whose arguments are JSON"
+        raise InvalidRequestError(f"messages[{index}].tool_calls {problem}", "messages") from None
+    return parsed
 
 
 def _is_text_part(part: object) -> bool:

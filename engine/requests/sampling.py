@@ -1,13 +1,15 @@
 """What a caller may ask of a generation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
 from creche.engine import checks
 from creche.engine.errors import InvalidRequestError
+from creche.engine.grammars.structured import Structured
 
 MAX_N = 128
+MAX_LOGIT_BIASES = 4096
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -21,6 +23,17 @@ def _integers(value: Sequence[int]) -> tuple[int, ...]:
     return tuple(value) if isinstance(value, list | range) else value  # type: ignore[return-value]
 
 
+def _pairs(value: Mapping[int, float] | tuple[tuple[int, float], ...]) -> tuple[tuple[int, float], ...]:
+    return tuple(value.items()) if isinstance(value, Mapping) else value
+
+
+def _is_bias(pair: object) -> bool:
+    return isinstance(pair, tuple) and len(pair) == 2 and checks.number(-100, 100).accepts(pair[1])
+
+
+BIAS = checks.Check("a token id with a number from -100 to 100", _is_bias)
+
+
 class RequestPart:
     @staticmethod
     def refusal(name: str, problem: str) -> Exception:
@@ -31,8 +44,9 @@ class RequestPart:
 class Sampling(RequestPart):
     """How to generate. A value out of range raises `InvalidRequestError` here, before any engine sees it.
 
-    `temperature`, `top_k`, `top_p` and `min_p` default to the model's generation_config.json, and failing
-    that to no effect. `max_tokens` defaults to the rest of the context.
+    `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty` default to the model's
+    generation_config.json, and failing that to no effect.
+    `max_tokens` defaults to the rest of the context.
     """
 
     max_tokens: int | None = attrs.field(default=None, validator=checks.integer(0))
@@ -48,9 +62,40 @@ class Sampling(RequestPart):
     stop_token_ids: tuple[int, ...] = attrs.field(
         default=(), converter=_integers, validator=checks.several(checks.integer(0), 1024)
     )
+    min_tokens: int = attrs.field(default=0, validator=checks.integer(0))
+    presence_penalty: float = attrs.field(default=0.0, validator=checks.number(-2, 2))
+    frequency_penalty: float = attrs.field(default=0.0, validator=checks.number(-2, 2))
+    repetition_penalty: float | None = attrs.field(default=None, validator=checks.number(0.01, 100))
+    logit_bias: tuple[tuple[int, float], ...] = attrs.field(
+        default=(), converter=_pairs, validator=checks.several(BIAS, MAX_LOGIT_BIASES)
+    )
+    allowed_token_ids: tuple[int, ...] | None = attrs.field(
+        default=None,
+        converter=attrs.converters.optional(_integers),
+        validator=checks.several(checks.integer(0), 2**18),
+    )
+    bad_words: tuple[str, ...] = attrs.field(
+        default=(), converter=_strings, validator=checks.several(checks.text(128), 256)
+    )
+    structured: Structured | None = attrs.field(
+        default=None, validator=checks.Check("a creche.Structured", lambda x: isinstance(x, Structured))
+    )
+    # The model may reason inside <think> tags, and `structured` applies to what follows them.
+    reasoning: bool = attrs.field(default=False, validator=checks.BOOLEAN)
+    # Keep only this many of the prompt's last tokens. -1 keeps what leaves room for `max_tokens`.
+    truncate_prompt_tokens: int | None = attrs.field(
+        default=None,
+        validator=checks.Check("-1 or a positive integer", lambda x: type(x) is int and (x > 0 or x == -1)),
+    )
     ignore_eos: bool = attrs.field(default=False, validator=checks.BOOLEAN)
     include_stop_str_in_output: bool = attrs.field(default=False, validator=checks.BOOLEAN)
     skip_special_tokens: bool = attrs.field(default=True, validator=checks.BOOLEAN)
     # Each of these asks for the tokens' own logprobs, and for that many of the likeliest alternatives.
     logprobs: int | None = attrs.field(default=None, validator=checks.integer(0, MAX_LOGPROBS))
     prompt_logprobs: int | None = attrs.field(default=None, validator=checks.integer(0, MAX_LOGPROBS))
+
+    def __attrs_post_init__(self) -> None:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise self.refusal("min_tokens", "must not be more than max_tokens")
+        if self.allowed_token_ids == ():
+            raise self.refusal("allowed_token_ids", "must not be empty")

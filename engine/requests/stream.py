@@ -25,13 +25,17 @@ class Stream:
         """The token ids of each choice's prompt, by the choice's index."""
         return [order.prompt for order in self._life.request.orders]
 
+    def starts_thinking(self, index: int) -> bool:
+        """With `Sampling.reasoning`: whether this choice's prompt has already opened a <think> tag."""
+        return self._life.request.orders[index].starts_thinking
+
     @property
     def usage(self) -> Usage:
         """Of what has been read so far. A prompt counts once, however many choices it has."""
         request = self._life.request
         n = request.sampling.n
         return Usage(
-            prompt_tokens=sum(len(order.prompt) for order in request.orders[::n]),
+            prompt_tokens=request.num_prompt_tokens,
             completion_tokens=self._num_read_tokens,
             cached_tokens=sum(ticket.num_cached_tokens or 0 for ticket in self._life.tickets[::n]),
         )

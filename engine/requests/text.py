@@ -15,14 +15,15 @@ class TextStream:
         self._held = ""
         self.stopped = False
 
-    def push(self, data: bytes, *, final: bool = False) -> str:
+    def push(self, data: bytes, *, final: bool = False, may_stop: bool = True) -> str:
         """The text that is now certain. With `final`, or at a stop string, nothing is kept."""
         text = self._held + self._decoder.decode(data, final)
         if not self._stops:
             return text
         # The stop that is completed first wins, as it would if the text came a character at a time.
-        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if matches:
+        starts = [(stop, text.find(stop, max(len(self._held) - len(stop) + 1, 0))) for stop in self._stops]
+        matches = [(start + len(stop), start) for stop, start in starts if start >= 0]
+        if matches and may_stop:
             self.stopped = True
             end, start = min(matches)
             return text[: end if self._include_stop else start]

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import jinja2
+
 from creche.engine.errors import InvalidRequestError, StartupError, first_line
 from creche.engine.requests.prompts import Chat, plain_messages
 
@@ -20,6 +22,12 @@ class Tokenizer(Protocol):
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 
+    def decode(self, token_ids: Sequence[int]) -> str: ...
+
+    @property
+    def chat_template(self) -> str:
+        """Its source, or nothing if there is none."""
+
     def render(self, chat: Chat) -> str: ...
 
     def token_bytes(self, token_id: int) -> bytes:
@@ -31,14 +39,17 @@ class Tokenizer(Protocol):
 class HubTokenizer:
     """A transformers tokenizer. Loading, `encode` and `render` block; the rest is quick."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None, trust_remote_code: bool = False) -> None:
         from transformers import AutoTokenizer  # takes seconds
 
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
             self._backend = self._tokenizer.backend_tokenizer
         except Exception as error:
             raise StartupError(f"cannot load a tokenizer from {folder}: {first_line(error)}") from error
+        if chat_template is not None:
+            self._tokenizer.chat_template = _read_template(chat_template)
+        self.chat_template = str(self._tokenizer.chat_template or "")
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
@@ -58,17 +69,24 @@ class HubTokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
+    def decode(self, token_ids: Sequence[int]) -> str:
+        (text,) = self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)
+        return str(text)
+
     def render(self, chat: Chat) -> str:
+        """transformers runs the template in Jinja's sandbox."""
         messages = plain_messages(chat.messages)
         if self._tokenizer.chat_template is None:
             raise InvalidRequestError(
-                "this model has no chat template: send a plain prompt instead", "messages"
+                "this model has no chat template: send a plain prompt, or start with --chat-template",
+                "messages",
             )
         if reserved := sorted(self._reserved & chat.template_kwargs.keys()):
             raise InvalidRequestError(f"chat_template_kwargs may not set {reserved[0]}", "chat_template_kwargs")
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
+                tools=chat.tools,
                 tokenize=False,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
@@ -104,6 +122,20 @@ class HubTokenizer:
         before: str = self._backend.decode(self._anchor, skip_special_tokens=False)
         after: str = self._backend.decode([*self._anchor, token_id], skip_special_tokens=False)
         return after[len(before) :].encode()
+
+
+def _read_template(given: str) -> str:
+    """`given` is a file, or the template itself."""
+    try:
+        source = given if "{" in given else Path(given).expanduser().read_text(encoding="utf-8-sig")
+        # Only a check of the syntax: transformers adds the `generation` tag, and renders it.
+        plain = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", source)
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    except (OSError, UnicodeError, jinja2.TemplateSyntaxError) as error:
+        raise StartupError(
+            f"--chat-template must be a Jinja template or a UTF-8 file of one: {first_line(error)}"
+        ) from error
+    return source
 
 
 def _byte_level_alphabet() -> dict[str, int]:

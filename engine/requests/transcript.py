@@ -1,7 +1,7 @@
 """The transcript: one choice's tokens so far. It is the truth; the KV is only a cache of it."""
 
 from creche.engine.device.protocol import Logprob, RowResult
-from creche.engine.errors import GenerationError
+from creche.engine.errors import GenerationError, InvalidRequestError
 from creche.engine.requests.door import Order
 from creche.engine.requests.results import Delta
 from creche.engine.requests.sampling import Sampling
@@ -35,7 +35,7 @@ class Transcript:
     def extend(self, result: RowResult) -> Delta | None:
         """Take in a result, and return what the reader should see of it."""
         if result.error is not None:
-            raise GenerationError(result.error)
+            raise (InvalidRequestError if result.dead_end else GenerationError)(result.error)
         self._prompt_logprobs += result.prompt_logprobs
         if result.token_id is None:
             return None
@@ -43,11 +43,11 @@ class Transcript:
         if self._sampling.max_tokens == 0:
             self.finish_reason = "length"
             return Delta(self.order.index, "", (), (), prompt_logprobs, self.finish_reason)
-        text = self._append(result.token_id)
+        text = self._append(result.token_id, completes=result.completes)
         logprobs = () if result.logprob is None else (result.logprob,)
         return Delta(self.order.index, text, (result.token_id,), logprobs, prompt_logprobs, self.finish_reason)
 
-    def _append(self, token_id: int) -> str:
+    def _append(self, token_id: int, *, completes: bool) -> str:
         self.output.append(token_id)
         recipe, sampling = self.order.recipe, self._sampling
         stops = token_id in recipe.stop_token_ids
@@ -55,8 +55,10 @@ class Transcript:
         hidden = (stops and not sampling.include_stop_str_in_output) or (
             sampling.skip_special_tokens and self._tokenizer.is_special(token_id)
         )
-        text = self._text.push(b"" if hidden else self._tokenizer.token_bytes(token_id), final=stops or full)
-        if stops or self._text.stopped:
+        data = b"" if hidden else self._tokenizer.token_bytes(token_id)
+        may_stop = len(self.output) > sampling.min_tokens
+        text = self._text.push(data, final=stops or completes or full, may_stop=may_stop)
+        if stops or completes or self._text.stopped:
             self.finish_reason = "stop"
         elif full:
             self.finish_reason = "length"

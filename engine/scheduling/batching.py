@@ -122,7 +122,11 @@ class Batcher:
     def _add_chunk(self, draft: Draft, residency: Residency, work: float) -> None:
         start = residency.planned
         affordable = self._costs.num_tokens_within(work, start, scored=residency.scores_prompt)
-        count = min(max(affordable, MIN_CHUNK_TOKENS), residency.prefill_stop - start, draft.num_tokens_left)
+        count = min(
+            max(affordable, MIN_CHUNK_TOKENS),
+            residency.prefill_stop - residency.compiling - start,
+            draft.num_tokens_left,
+        )
         draft.rows.append((residency, start + count))
         draft.num_tokens_left -= count
         draft.work += self._costs.work(start, start + count, residency.num_sampled(start, start + count))

@@ -10,6 +10,8 @@ from creche.engine.device.protocol import (
     Answer,
     Close,
     Command,
+    Compile,
+    Compiled,
     Copy,
     DeviceInfo,
     Fault,
@@ -52,6 +54,7 @@ class Planner:
         self._step_numbers = count(1)
         self._opened: dict[int, Residency] = {}  # those that the device has been told of
         self._closed: list[int] = []  # and those of them that have left since the last plan
+        self._num_compiles = 0  # unanswered
         self._urgent_arrival = False
         self._withdrawing = False
         self.frozen = False  # no step is planned while this is set
@@ -73,6 +76,7 @@ class Planner:
             id=opening.residency_id,
             prefill_stop=len(token_ids),
             stop=opening.recipe.max_length - 1,
+            compiling=bool(opening.recipe.steering and opening.recipe.steering.grammar),
         )
         self.roster.join(residency)
         self._triage.joined(ticket)
@@ -113,6 +117,11 @@ class Planner:
         return commands
 
     def apply(self, answer: Answer) -> None:
+        if isinstance(answer, Compiled):
+            self._num_compiles -= 1
+            if compiled := self._opened.get(answer.residency_id):
+                compiled.compiling = False
+            return
         flight = self._flights.land()
         if isinstance(flight.command, Copy):
             assert flight.swapped is not None
@@ -146,6 +155,7 @@ class Planner:
         self._flights.abandon()
         self._opened.clear()
         self._closed.clear()
+        self._num_compiles = 0
         self._withdrawing = False
         for resident in self.roster.residents:
             if resident.alive:
@@ -160,7 +170,7 @@ class Planner:
         if self._triage.device_unproven:
             self._launch_canary()
             return False
-        if not self.roster.admit(self._batcher.max_num_prefill_tokens):
+        if not self._admit():
             return False
         ready, max_tokens = self.roster.grow(), self._triage.limit.num_tokens
         if isolated := self._triage.isolated_row(ready):
@@ -171,7 +181,7 @@ class Planner:
         number = next(self._step_numbers)
         rows, openings, leases = [], [], []
         for residency, stop in draft.rows:
-            if residency.last_step is None:
+            if residency.id not in self._opened:
                 self._opened[residency.id] = residency
                 openings.append(residency.opening)
             rows.append(Row(residency.id, residency.planned, stop, residency.lease.blocks))
@@ -181,6 +191,17 @@ class Planner:
         step, tickets = Step(tuple(rows), tuple(openings)), [residency.ticket for residency, _ in draft.rows]
         self._flights.launch(Flight(step, leases, work=draft.work, tickets=tickets))
         return True
+
+    def _admit(self) -> bool:
+        if self._num_compiles > self._options.num_slots:  # some are for requests that have left; let them drain
+            return True
+        may_step = self.roster.admit(self._batcher.max_num_prefill_tokens)
+        for residency in self.roster.newcomers:
+            self._opened[residency.id] = residency
+            self._num_compiles += 1
+            self._flights.unsent.append(Compile(residency.opening))
+        self.roster.newcomers.clear()
+        return may_step
 
     def _launch_canary(self) -> None:
         if self.is_idle and self.pool.num_available:
@@ -206,7 +227,9 @@ class Planner:
         if result.token_id is not None:
             residency.token_ids.append(result.token_id)
             residency.ended = (
-                result.position == residency.stop or result.token_id in residency.opening.recipe.stop_token_ids
+                result.completes
+                or result.position == residency.stop
+                or result.token_id in residency.opening.recipe.stop_token_ids
             )
         if result.token_id is not None or result.prompt_logprobs:
             residency.deliver(result)

@@ -37,6 +37,7 @@ class Ticket:
     request_scope: Scope
     blame: Callable[[], None] = lambda: None  # ends the request, as the cause of the device's failures
     fingerprint: bytes = b""  # the same whenever this request is sent
+    on_admitted: Callable[[], None] = lambda: None
     retired: bool = False
     swapped: Swapped | None = None
     num_cached_tokens: int | None = None  # found in the cache when it was first admitted
@@ -65,6 +66,7 @@ class Residency:
     planned: int = 0  # positions in the steps sent so far
     num_published: int = 0  # blocks
     last_step: int | None = None  # the number of the last step that it was in
+    compiling: bool = False  # its prompt may run meanwhile, short of the token that samples
     ended: bool = False  # it has finished, failed or left
 
     @property

@@ -36,6 +36,7 @@ class Roster:
         self._emit = emit
         self.waiting: list[Residency] = []
         self.residents: list[Residency] = []
+        self.newcomers: list[Residency] = []  # admitted, with a grammar that the device has yet to be sent
         self.evicted: list[Residency] = []  # cancelled by us, and yet to leave
 
     def join(self, residency: Residency) -> None:
@@ -104,6 +105,8 @@ class Roster:
         for index, resident in enumerate(self.residents):
             if resident.planned >= resident.stop or not resident.alive:
                 continue
+            if resident.compiling and resident.planned >= resident.prefill_stop - 1:
+                continue
             if resident.planned < len(resident.lease.blocks) * self._block_size:
                 ready.append(resident)
             elif self._pool.num_available:
@@ -142,6 +145,9 @@ class Roster:
         if ticket.num_cached_tokens is None:
             ticket.num_cached_tokens = num_cached
         insort(self.residents, waiter, key=_rank)
+        if waiter.compiling:
+            self.newcomers.append(waiter)
+        ticket.on_admitted()
         self._emit(Admitted(ticket.request_id, waiter.prefill_stop, num_cached, num_restored))
 
     def _make_room(

@@ -17,6 +17,7 @@ from creche.engine.errors import (
     OverloadedError,
     StartupError,
 )
+from creche.engine.grammars.structured import Structured
 from creche.engine.options import Options
 from creche.engine.requests.prompts import Chat, Prompt, Text
 from creche.engine.requests.results import Delta, Result, Usage
@@ -44,6 +45,7 @@ __all__ = [
     "StartupError",
     "Status",
     "Stream",
+    "Structured",
     "Text",
     "Usage",
     "events",

@@ -3,10 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
+import httpx
 import pytest
 
 from creche.cli.serve import serve
-from support.servers import CRECHE
+from support.servers import CRECHE, server_process
 
 
 def parse(line):
@@ -45,3 +47,75 @@ def test_the_page_of_options_is_up_to_date():
     docs = Path(__file__).parents[2] / "docs"
     generated = subprocess.check_output([sys.executable, docs / "generate_options.py"], text=True)
     assert generated == (docs / "options.md").read_text()
+
+
+def test_sizes_lists_and_json():
+    values = parse(
+        'm --max-model-len 1K --max-num-seqs 0.5k --served-model-name a b --hf-overrides {"x":1} -tp 1'
+    )
+    assert (values["max_model_len"], values["max_num_seqs"]) == (1024, 500)
+    assert (values["served_model_name"], values["hf_overrides"]) == (("a", "b"), {"x": 1})
+    values = parse('--served-model-name a m --allowed-origins ["http://a"] --max-model-len auto')
+    assert (values["model_argument"], values["allowed_origins"], values["max_model_len"]) == (
+        "m",
+        ("http://a",),
+        None,
+    )
+
+
+@pytest.mark.parametrize("encoding, newline", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_config_file_reads_like_its_flags_and_the_command_line_wins(tmp_path, encoding, newline):
+    lines = ["model: m", "port: 1", "max_model_len: 2k", "enable-prefix-caching: no", "revision: 1.10", "seed:"]
+    lines += ["served-model-name: [a, b]", "hf-overrides: {x: 1}"]
+    (tmp_path / "c.yaml").write_bytes(newline.join(lines).encode(encoding))
+    flags = "--model m --port 2 --max-model-len 2000 --no-enable-prefix-caching"
+    flags += ' --revision 1.10 --hf-overrides {"x":1}'
+    assert parse(f"--port 2 --config {tmp_path}/c.yaml") == parse(f"{flags} --served-model-name a b")
+
+
+@pytest.mark.parametrize(
+    "line, config, message",
+    [
+        ("m --max-num-seq 1", "", "did you mean --max-num-seqs"),
+        ("m", "max_modle_len: 1", "no key 'max-modle-len'; did you mean --max-model-len"),
+        ("m", "port: 1\nport: 2", "line 2: port is given twice"),
+        ("m", "api-key: [secret", "line 1: expected"),
+        ("m --port", "", "--port takes one value"),
+        ("m --enable-lora", "", "does not have: LoRA"),
+        ("m -pp 2", "", "pipeline parallelism"),
+    ],
+)
+def test_a_wrong_flag_or_key_says_what_to_do(tmp_path, line, config, message):
+    (tmp_path / "c.yaml").write_text(config)
+    with pytest.raises(click.ClickException, match=message) as caught:
+        parse(f"{line} --config {tmp_path}/c.yaml")
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.model
+def test_a_vllm_command_line_serves_with_notices(tiny_llama, tmp_path):
+    (tmp_path / "config.json").write_text((tiny_llama / "config.json").read_text())
+    flags = "--gpu-memory-utilization 0.95 --enforce-eager --trust-remote-code --disable-custom-all-reduce"
+    flags += (
+        " --seed 42 --dtype half --load-format dummy --generation-config vllm --enable_chunked_prefill False"
+    )
+    more = [
+        "--tokenizer",
+        str(tiny_llama),
+        "--hf-overrides",
+        '{"max_position_embeddings": 99}',
+        "--chat-template",
+    ]
+    template = "{{ messages[0].content if messages[0].role == 'user' else messages.__class__.__mro__ }}"
+    with server_process(str(tmp_path), *flags.split(), *more, template) as server:
+        user, other = (
+            httpx.post(
+                f"{server.url}/v1/chat/completions",
+                json={"messages": [{"role": role, "content": "abc"}], "ignore_eos": True},
+                timeout=60,
+            )
+            for role in ("user", "other")
+        )
+    assert (user.json()["usage"]["prompt_tokens"], user.json()["usage"]["total_tokens"]) == (3, 99)
+    assert (other.status_code, "unsafe" in other.text) == (400, True)
+    assert sum("no effect" in line or "no difference" in line for line in server.log) == 3

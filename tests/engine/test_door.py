@@ -50,6 +50,7 @@ def test_a_value_out_of_range_is_refused_by_name(field, values):
         ([1] * 5000, "maximum context length is 4096"),
         ([{"content": "no role"}], "role"),
         ([{"role": "user"}], "content"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}], "arguments are JSON"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "text parts"),
     ],
     ids=lambda value: repr(value)[:20],

@@ -13,7 +13,9 @@ from support.servers import CRECHE, simulated_server
 
 
 async def verdicts():
-    async with simulated_server(SimulatedHardware(4000, tokens_per_tick=16), http={"api_key": "k"}) as server:
+    async with simulated_server(
+        SimulatedHardware(4000, tokens_per_tick=16), http={"api_key": ("k",)}
+    ) as server:
         args = ["chaos", server.url, "--time", "2", "--api-key", "k", "--clients", "16"]
         result = await trio.to_thread.run_sync(partial(CliRunner().invoke, main, args))
     return result.exit_code, [
@@ -35,7 +37,9 @@ async def test_a_server_that_leaks_fails_the_gauges(monkeypatch):
 async def test_a_server_whose_answers_drift_fails_the_witnesses(monkeypatch):
     calls, next_token = iter(range(10**9)), model.next_token
     monkeypatch.setattr(
-        model, "next_token", lambda entries, recipe: next_token([*entries, next(calls)], recipe)
+        model,
+        "next_token",
+        lambda entries, recipe, steerer: next_token([*entries, next(calls)], recipe, steerer),
     )
     assert await verdicts() == (1, ["FAIL  witnesses get their solo answers"])
 

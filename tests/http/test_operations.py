@@ -25,7 +25,7 @@ async def statuses(server, routes, **headers):
 
 async def test_each_key_opens_its_own_routes():
     client, open_routes = [("GET", "/v1/models")], [("GET", "/health"), ("GET", "/ready"), ("GET", "/metrics")]
-    async with simulated_server(http={"api_key": "user", "admin_key": "root"}) as server:
+    async with simulated_server(http={"api_key": ("other", "user"), "admin_key": "root"}) as server:
         assert await statuses(server, open_routes) == {200}
         guarded = [
             *client,
@@ -43,7 +43,7 @@ async def test_each_key_opens_its_own_routes():
         }
     assert "root" not in repr(ServerOptions(admin_key="root"))
     with pytest.raises(creche.StartupError) as caught:
-        ServerOptions(api_key="secret" * 1000)
+        ServerOptions(api_key=("secret" * 1000,))
     assert "secret" not in str(caught.value)
 
 
@@ -61,7 +61,7 @@ async def test_with_no_admin_key_only_local_callers_operate():
             {"host": "localhost.example.com"},
         ):
             assert await statuses(server, OPERATOR, **foreign) == {403}
-    async with simulated_server(http={"api_key": "user"}) as server:
+    async with simulated_server(http={"api_key": ("user",)}) as server:
         assert await statuses(server, OPERATOR) == {401}
     with pytest.raises(ApiError, match="--admin-key"):
         check_operator(Headers({"Host": "localhost"}), ServerOptions(), on_loopback=False)

@@ -97,6 +97,20 @@ def events_of(response):
     return [json.loads(event.removeprefix("data: ")) for event in events]
 
 
+def fold_chat(chunks):
+    """The message that a streamed chat adds up to, with its finish reason."""
+    message = {"content": "", "reasoning": "", "calls": []}
+    for choice in (chunk["choices"][0] for chunk in chunks):
+        delta = choice.get("delta") or choice["message"]
+        for name in ("content", "reasoning"):
+            message[name] += delta.get(name) or ""
+        for call in delta.get("tool_calls", ()):
+            if "id" in call:
+                message["calls"].append([call["function"]["name"], ""])
+            message["calls"][call.get("index", -1)][1] += call["function"]["arguments"]
+    return message | {"finish_reason": choice["finish_reason"]}
+
+
 def metric(text, name, **labels):
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     (value,) = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]

@@ -17,6 +17,7 @@ from creche.http.options import ServerOptions
 
 @click.command(cls=Command, params=[*flags_for(ServerOptions), *flags_for(creche.Options)])
 @click.argument("model_argument", metavar="MODEL", required=False)
+@click.option("--config", metavar="FILE", expose_value=False, help="A YAML file of flags.")
 @click.option("--model", help="Another way to give MODEL.")
 def serve(model_argument: str | None, model: str | None, **values: Any) -> None:
     """Serve MODEL, a Hugging Face name or a folder, through an OpenAI-compatible API."""

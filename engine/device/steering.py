@@ -1,0 +1,127 @@
+"""Everything that changes a row's logits before it samples: penalties, biases, bans and its grammar.
+
+A steerer's state is a function of the residency's tokens, so a new one carries on where a lost one stopped.
+"""
+
+from collections import Counter
+
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+
+from creche.engine.device.protocol import Opening
+from creche.engine.grammars.compiler import Matchers, summary
+
+# What to add to eight logits, for each byte of a bit mask.
+BIAS_BY_BYTE = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
+
+
+class DeadEndError(Exception):
+    """The request's own constraints leave it no way to go on."""
+
+
+class Steerer:
+    def __init__(self, opening: Opening) -> None:
+        assert opening.recipe.steering is not None
+        self._rules = rules = opening.recipe.steering
+        self._stop_token_ids = list(opening.recipe.stop_token_ids)
+        self._output = list(opening.token_ids[rules.num_prompt_tokens :])
+        self._counts = Counter(self._output)
+        self._seen = set(opening.token_ids) if rules.repetition_penalty != 1 else set()
+        self._matcher: LLMatcher | None = None
+        self._grammar_eos: list[int] = []
+        self._problem: str | None = None
+        self._thinking = rules.starts_thinking
+        self._forced_end = False
+        self.abandoned = False
+
+    def compile(self, matchers: Matchers | None) -> None:
+        """May be slow, and is done before the first `steer`. A failure is kept for that to raise."""
+        if self.abandoned or self._rules.grammar is None:
+            return
+        if matchers is None:
+            self._problem = "the worker could not compile the grammar"
+            return
+        self._matcher, self._grammar_eos = matchers.new(self._rules.grammar), matchers.tokens.eos_tokens
+        for length in range(1, len(self._output) + 1):
+            self._follow(length)
+
+    def steer(self, logits: NDArray[np.float32]) -> None:
+        rules = self._rules
+        if self._problem is not None:
+            raise DeadEndError(self._problem)
+        if rules.logit_bias:
+            token_ids, biases = zip(*rules.logit_bias, strict=True)
+            logits[list(token_ids)] += biases
+        self._penalize(logits)
+        may_end = self._apply_grammar(logits) if self._matcher is not None else False
+        self._ban(logits)
+        if logits.max() == -np.inf:
+            if not may_end:
+                raise DeadEndError("together, this request's constraints allow no next token")
+            logits[self._grammar_eos[0]] = 0  # a complete answer ends, despite ignore_eos and min_tokens
+            self._forced_end = True
+
+    def accept(self, token_id: int) -> bool:
+        """Take in the sampled token, and say whether the answer is now complete."""
+        self._output.append(token_id)
+        self._counts[token_id] += 1
+        self._seen.add(token_id)
+        if self._matcher is None or self._forced_end or token_id in self._stop_token_ids:
+            return self._forced_end
+        self._follow(len(self._output))
+        return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def _penalize(self, logits: NDArray[np.float32]) -> None:
+        rules = self._rules
+        if rules.repetition_penalty != 1:
+            ids = np.fromiter(self._seen, np.intp)
+            seen = logits[ids]
+            logits[ids] = np.where(seen > 0, seen / rules.repetition_penalty, seen * rules.repetition_penalty)
+        if rules.presence_penalty or rules.frequency_penalty:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            logits[np.fromiter(self._counts, np.intp)] -= (
+                counts * rules.frequency_penalty + rules.presence_penalty
+            )
+
+    def _ban(self, logits: NDArray[np.float32]) -> None:
+        rules, output = self._rules, self._output
+        if rules.allowed_token_ids is not None:
+            ids = list(rules.allowed_token_ids)
+            kept = logits[ids]
+            logits[:] = -np.inf
+            logits[ids] = kept
+        for *before, last in rules.bad_words:
+            if not before or output[-len(before) :] == before:
+                logits[last] = -np.inf
+        if len(output) < rules.min_tokens:
+            logits[self._stop_token_ids] = -np.inf
+
+    def _apply_grammar(self, logits: NDArray[np.float32]) -> bool:
+        """Returns whether the answer could end here."""
+        assert self._matcher is not None
+        if self._thinking:  # anything goes, except ending with no answer
+            logits[self._stop_token_ids] = -np.inf
+            return False
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error():
+            raise DeadEndError(f"the grammar cannot go on: {summary(self._matcher.get_error())}")
+        bias = BIAS_BY_BYTE.take(mask, axis=0).ravel()[: len(logits)]
+        bias[self._grammar_eos] = -np.inf  # the request, not the grammar, knows which tokens end it
+        if may_end := self._matcher.is_accepting():
+            bias[self._stop_token_ids] = 0
+        if not self._output and self._rules.think_open is not None:
+            bias[self._rules.think_open] = 0
+        logits += bias
+        return may_end
+
+    def _follow(self, length: int) -> None:
+        """Advance the grammar over the token that made the output this long."""
+        assert self._matcher is not None
+        close, token_id = self._rules.think_close, self._output[length - 1]
+        if self._thinking:
+            self._thinking = tuple(self._output[max(length - len(close), 0) : length]) != close
+        elif length == 1 and token_id == self._rules.think_open:
+            self._thinking = True
+        else:
+            self._matcher.consume_token(token_id)

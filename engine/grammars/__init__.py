@@ -1,0 +1,1 @@
+"""Structured output: what can be asked for, and compiling it with llguidance."""

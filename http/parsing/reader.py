@@ -1,0 +1,84 @@
+"""Parsers written as generators that are sent one character at a time.
+
+A parser never sees how the text was split into tokens, so no split can change what it finds.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+import attrs
+
+Value = TypeVar("Value")
+Parse = Generator[None, None, Value]
+Sink = Callable[[str], object]
+
+
+@attrs.define
+class Piece:
+    kind: str  # reasoning, content, name or arguments
+    text: str
+    call: int = 0  # for a name or arguments, the index of their call
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._pending: deque[str] = deque()
+        self._ended = False
+        self.taken: list[str] | None = None  # while it is a list, what is read is kept there
+
+    def feed(self, text: str, *, final: bool) -> None:
+        self._pending.extend(text)
+        self._ended = final
+
+    def next(self) -> Parse[str]:
+        """One character, or none at the end."""
+        while not (self._pending or self._ended):
+            yield
+        char = self._pending.popleft() if self._pending else ""
+        if self.taken is not None and char:
+            self.taken.append(char)
+        return char
+
+    def unread(self, text: str) -> None:
+        self._pending.extendleft(reversed(text))
+        if self.taken is not None and text:
+            del self.taken[-len(text) :]
+
+    def accept(self, literal: str) -> Parse[bool]:
+        """Read `literal` if it comes next, and otherwise nothing."""
+        for index, expected in enumerate(literal):
+            if (char := (yield from self.next())) != expected:
+                self.unread(literal[:index] + char)
+                return False
+        return True
+
+    def skip(self, chars: str = " \t\r\n") -> Parse[str]:
+        skipped = ""
+        while (char := (yield from self.next())) and char in chars:
+            skipped += char
+        self.unread(char)
+        return skipped
+
+    def until(self, marker: str | None, sink: Sink) -> Parse[bool]:
+        """Pass on all that comes before the marker, and say whether it came. With None, all that is left."""
+        while marker is None or not (yield from self.accept(marker)):
+            if not (char := (yield from self.next())):
+                return False
+            sink(char)
+        return True
+
+    def json_value(self, sink: Sink) -> Parse[None]:
+        """Pass on one JSON value, found by its brackets and quotes alone."""
+        depth, quoted, escaped = 0, False, False
+        while char := (yield from self.next()):
+            if not quoted and depth == 0 and char in ",]}":
+                return self.unread(char)
+            sink(char)
+            if quoted:
+                quoted, escaped = escaped or char != '"', char == "\\" and not escaped
+            else:
+                quoted, depth = char == '"', depth + (char in "[{") - (char in "]}")
+            if not quoted and depth == 0 and char in '"]}':
+                break
+        return None

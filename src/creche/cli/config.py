@@ -1,0 +1,40 @@
+"""`--config FILE`: flags as the keys of a YAML mapping."""
+
+import json
+from pathlib import Path
+
+import click
+import yaml
+
+
+def read_config(path: str) -> dict[str, list[str]]:
+    """Each key's values as they were typed, so that `no` or `1.10` mean what they do on a command line."""
+    try:
+        data = Path(path).expanduser().read_bytes()  # as bytes, YAML finds a byte order mark by itself
+        root = yaml.compose(data, yaml.SafeLoader)
+        if root is not None and not isinstance(root, yaml.MappingNode):
+            raise click.UsageError(f"{path} must hold lines such as `max-num-seqs: 32`")
+        config: dict[str, list[str]] = {}
+        seen: set[str] = set()
+        for key, node in root.value if root else ():
+            name = str(key.value).strip().removeprefix("--").replace("_", "-")
+            if name in seen:
+                raise click.UsageError(f"{path}, line {key.start_mark.line + 1}: {name} is given twice")
+            seen.add(name)
+            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            if values := [_text(item) for item in items if not item.tag.endswith(":null")]:
+                config[name] = values
+    except OSError as error:
+        raise click.UsageError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:  # its own message would quote the line, which may hold a key
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise click.UsageError(f"{path}, line {line}: {error.problem}") from None
+    except yaml.YAMLError:
+        raise click.UsageError(f"{path} must be text in UTF-8 or UTF-16") from None
+    return config
+
+
+def _text(node: yaml.Node) -> str:
+    if isinstance(node, yaml.ScalarNode):
+        return str(node.value)
+    return json.dumps(yaml.safe_load(yaml.serialize(node)), default=str)

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+from transformers import RepetitionPenaltyLogitsProcessor
+
+import creche
+from creche import Sampling, Structured
+from creche.engine.device.protocol import Opening, Recipe, Steering
+from creche.engine.device.steering import Steerer
+from creche.fuzz import open_simulated_engine
+from creche.fuzz.model import EOS, byte_matchers
+
+
+def steerer(prompt, output, **rules):
+    recipe = Recipe(
+        0, 0, 0.0, 0, 1.0, 0.0, (EOS,), 99, None, None, Steering(num_prompt_tokens=len(prompt), **rules)
+    )
+    made = Steerer(Opening(0, (*prompt, *output), recipe, (0, 0)))
+    made.compile(byte_matchers())
+    return made
+
+
+def steered(made, logits=None):
+    logits = np.zeros(257, np.float32) if logits is None else logits.copy()
+    made.steer(logits)
+    return logits
+
+
+def test_repetition_counts_the_prompt_and_the_other_penalties_do_not():
+    logits = np.linspace(-3, 3, 257, dtype=np.float32)
+    expected = RepetitionPenaltyLogitsProcessor(1.3)(
+        torch.tensor([[1, 250, 7, 7, 200]]), torch.tensor(logits[None])
+    )
+    np.testing.assert_allclose(
+        steered(steerer([1, 250], [7, 7, 200], repetition_penalty=1.3), logits), expected[0], rtol=1e-6
+    )
+    changed = steered(steerer([1, 250], [7, 7, 200], presence_penalty=0.5, frequency_penalty=0.25))
+    assert {int(i): changed[i] for i in changed.nonzero()[0]} == {7: -1.0, 200: -0.75}
+
+
+@pytest.mark.parametrize(
+    "output, allowed",
+    [([], [9, 97]), ([9], range(256)), ([9, 97, 10], range(256)), ([9, 97, 10, 11], [97]), ([97], [97, EOS])],
+)
+def test_a_grammar_starts_after_the_reasoning_whether_it_is_fed_or_rebuilt(output, allowed):
+    rules = {"grammar": "start: /a+/", "think_open": 9, "think_close": (10, 11)}
+    fed = steerer([1], [], **rules)
+    for token_id in output:
+        fed.accept(token_id)
+    for made in (fed, steerer([1], output, **rules)):
+        assert np.isfinite(steered(made)).nonzero()[0].tolist() == list(allowed)
+
+
+async def test_bans_and_bounds(autojump_clock):
+    async def answer(**settings):
+        result = await engine.generate("x", Sampling(max_tokens=12, temperature=0, **settings))
+        return result.text, result.finish_reason
+
+    a, b = b"ab"
+    async with open_simulated_engine(num_scheduler_steps=8) as engine:
+        assert await answer(logit_bias={EOS: 100, a: 50}, min_tokens=3) == ("aaa", "stop")
+        assert await answer(logit_bias={a: 100}, min_tokens=3, stop="a") == ("aaa", "stop")
+        assert await answer(logit_bias={a: 100, b: 50}, bad_words=["aa"]) == ("ab" * 6, "length")
+        assert await answer(allowed_token_ids=[b]) == ("b" * 12, "length")
+        assert await answer(structured=Structured(regex="ab"), ignore_eos=True, min_tokens=9) == ("ab", "stop")
+        with pytest.raises(creche.InvalidRequestError, match="no next token"):
+            await answer(allowed_token_ids=[EOS], min_tokens=1)
