@@ -89,9 +89,8 @@ class Monitor:
                     self._journal.reach("a grammar was resumed mid-answer")
             elif isinstance(command, Withdraw):
                 self._num_withdrawn = sum(isinstance(sent, Step) for sent, _ in self._in_flight)
-        if commands:
-            self._check_admissions()
-            self._journal.note(commands, self._name)
+        self._check_admissions()  # a plan can admit without sending anything
+        self._journal.note(commands, self._name)
         return commands
 
     def apply(self, answer: Answer) -> None:
