@@ -28,6 +28,9 @@ class Steerer:
         self._output = list(opening.token_ids[rules.num_prompt_tokens :])
         self._counts = Counter(self._output)
         self._seen = set(opening.token_ids) if rules.repetition_penalty != 1 else set()
+        self._biased = np.array([token_id for token_id, _ in rules.logit_bias], np.intp)
+        self._biases = np.array([bias for _, bias in rules.logit_bias], np.float32)
+        self._allowed = np.array(rules.allowed_token_ids or (), np.intp)
         self._matcher: LLMatcher | None = None
         self._grammar_eos: list[int] = []
         self._problem: str | None = None
@@ -51,8 +54,7 @@ class Steerer:
         if self._problem is not None:
             raise DeadEndError(self._problem)
         if rules.logit_bias:
-            token_ids, biases = zip(*rules.logit_bias, strict=True)
-            logits[list(token_ids)] += biases
+            logits[self._biased] += self._biases
         self._penalize(logits)
         may_end = self._apply_grammar(logits) if self._matcher is not None else False
         self._ban(logits)
@@ -87,10 +89,9 @@ class Steerer:
     def _ban(self, logits: NDArray[np.float32]) -> None:
         rules, output = self._rules, self._output
         if rules.allowed_token_ids is not None:
-            ids = list(rules.allowed_token_ids)
-            kept = logits[ids]
+            kept = logits[self._allowed]
             logits[:] = -np.inf
-            logits[ids] = kept
+            logits[self._allowed] = kept
         for *before, last in rules.bad_words:
             if not before or output[-len(before) :] == before:
                 logits[last] = -np.inf

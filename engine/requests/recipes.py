@@ -47,7 +47,7 @@ def base_recipe(
         repetition_penalty=float(_first(sampling.repetition_penalty, defaults.repetition_penalty, 1.0)),
         logit_bias=tuple((token_id, float(bias)) for token_id, bias in sampling.logit_bias),
         min_tokens=sampling.min_tokens,
-        allowed_token_ids=sampling.allowed_token_ids,
+        allowed_token_ids=sampling.allowed_token_ids and tuple(sorted(set(sampling.allowed_token_ids))),
         bad_words=tuple(filter(None, map(encode, words))),
         grammar=grammar,
     )
