@@ -172,9 +172,11 @@ class Monitor:
                 leases[lease] = None
                 if not lease.blocks:
                     self._journal.violate("a block of a step in flight is not held", repr(command))
+        if not all(map(pool.references, unowned)):
+            self._journal.violate("a block of a step in flight is not held", f"one of {unowned}")
         expected = Counter(chain.from_iterable([lease.blocks for lease in leases]))
         if unowned:
-            wrong = any(pool.references(block) < max(expected[block], 1) for block in [*expected, *unowned])
+            wrong = any(pool.references(block) < count for block, count in expected.items())
         else:
             wrong = len(expected) != pool.counts().held or list(map(pool.references, expected)) != list(
                 expected.values()

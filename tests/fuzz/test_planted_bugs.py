@@ -168,9 +168,8 @@ def a_counter_that_misses_last_tokens(real, self, event):
 def test_a_planted_bug_is_caught_within_200_seeds(monkeypatch, name):
     rules = plant(monkeypatch, name)
     failures = (run_case(Case(seed)).failure for seed in range(200))
-    case, violation = next(filter(None, failures))
-    print(f"{name}: seed {case.seed}, {violation.rule}")
-    assert any(rule in violation.rule for rule in rules), violation
+    # On some seeds an assertion in the engine gets there first. That does not count: the invariant must fire.
+    assert any(rule in violation.rule for _, violation in filter(None, failures) for rule in rules)
 
 
 def test_a_failure_is_shrunk_and_its_command_replays_it(monkeypatch):

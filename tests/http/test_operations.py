@@ -41,7 +41,7 @@ async def test_each_key_opens_its_own_routes():
         assert await statuses(server, OPERATOR + client, authorization="bearer root", host="example.com") == {
             200
         }
-    assert "root" not in repr(ServerOptions(admin_key="root"))
+    assert "secret" not in repr(ServerOptions(admin_key="secret", api_key=("secret",)))
     with pytest.raises(creche.StartupError) as caught:
         ServerOptions(api_key=("secret" * 1000,))
     assert "secret" not in str(caught.value)
