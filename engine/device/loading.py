@@ -30,7 +30,6 @@ class LoadedModel:
     decoder: Decoder
     options: Options
     kv_dtype: torch.dtype
-    num_threads: int
     num_blocks: int
     num_host_blocks: int
     summary: str
@@ -81,9 +80,7 @@ def load_model(load: Load, between_tensors: Callable[[], object] = lambda: None)
     matchers = None
     with suppress(OSError, ValueError):  # the sandbox will fail likewise, and tell those who ask for a grammar
         matchers = Matchers(load.vocabulary.load()) if load.vocabulary else None
-    return LoadedModel(
-        decoder, options, kv_dtype, num_threads, num_blocks, num_host_blocks, summary, warning, matchers
-    )
+    return LoadedModel(decoder, options, kv_dtype, num_blocks, num_host_blocks, summary, warning, matchers)
 
 
 def cache_shape(config: ModelConfig, num_blocks: int, block_size: int) -> tuple[int, ...]:
