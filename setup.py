@@ -1,9 +1,12 @@
 """Builds the CPU kernels once for each instruction set. Everything else is in pyproject.toml."""
 
+import copy
+import os
 import platform
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 FLAGS = [
     "-std=c++17",
@@ -19,8 +22,24 @@ TARGETS = {"portable": []}
 if platform.machine() in ("x86_64", "AMD64"):
     TARGETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     TARGETS["avx512"] = [*TARGETS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+    TARGETS["avx512vnni"] = [*TARGETS["avx512"], "-mavx512vnni"]
+    TARGETS["avx512bf16"] = [*TARGETS["avx512vnni"], "-mavx512bf16"]
+elif platform.machine() == "aarch64":
+    TARGETS["dotprod"] = ["-march=armv8.2-a+dotprod"]
+
+
+class BuildSideBySide(build_ext):
+    """The builds share a source file, so each needs a folder of its own to run in parallel."""
+
+    def build_extension(self, ext):
+        own = copy.copy(self)
+        own.build_temp = os.path.join(self.build_temp, ext.name)
+        build_ext.build_extension(own, ext)
+
 
 setup(
+    cmdclass={"build_ext": BuildSideBySide},
+    options={"build_ext": {"parallel": os.cpu_count() or 1}},
     ext_modules=[
         Extension(
             f"creche.kernels.cpu._{target}",

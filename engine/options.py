@@ -57,7 +57,7 @@ class Options(OptionGroup):
         "auto", checks.one_of("auto", "safetensors", "dummy"), "`dummy` makes up the weights from the config."
     )
     quantization: str | None = option(
-        None, checks.one_of("none", "None"), "Quantized weights are not supported."
+        None, checks.one_of("int8", "int4", "none", "None"), "`int8` and `int4` quantize the weights as they load, and multiply in integers."
     )
     model_impl: str = option("auto", checks.one_of("auto", "vllm"), "Both mean creche's own decoder.")
     device: str = option("auto", checks.one_of("auto", "cpu"), "Where the model runs.")
@@ -65,11 +65,11 @@ class Options(OptionGroup):
         "auto",
         checks.one_of("auto", "half", "float16", "bfloat16", "float32"),
         "`auto` keeps the checkpoint's weights and stores KV in their type. `float32` keeps the weights too, "
-        "with KV in fp32. A 16-bit type converts both. Activations on a CPU are always fp32.",
+        "with KV in fp32, and never rounds their inputs to bf16. A 16-bit type converts both.",
     )
     kernels: str = option(
         "auto",
-        checks.one_of("auto", "avx512", "avx2", "portable", "reference"),
+        checks.one_of("auto", "avx512bf16", "avx512vnni", "avx512", "avx2", "dotprod", "portable", "reference"),
         "The back end. `auto` takes the fastest that this machine runs; `reference` is plain torch.",
     )
     num_threads: int | None = option(

@@ -15,7 +15,7 @@ class BackendError(Exception):
     pass
 
 
-def choose_backend(name: str, num_threads: int, block_size: int) -> tuple[Ops, str | None]:
+def choose_backend(name: str, num_threads: int, block_size: int, *, exact: bool = True) -> tuple[Ops, str | None]:
     """The back end, and a warning if the operator should know that it is second best."""
     libraries = usable_libraries()
     if name == "reference" or (name == "auto" and not libraries):
@@ -28,4 +28,4 @@ def choose_backend(name: str, num_threads: int, block_size: int) -> tuple[Ops, s
         )
     if block_size % KEY_STRIP:
         raise BackendError(f"--block-size must be a multiple of {KEY_STRIP} on a CPU, not {block_size}")
-    return NativeOps(name, libraries[name], num_threads), None
+    return NativeOps(name, libraries[name], num_threads, exact=exact), None

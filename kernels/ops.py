@@ -11,6 +11,10 @@ import attrs
 import torch
 from torch import Tensor
 
+from creche.kernels.quantized import Quantized
+
+Weight = Tensor | Quantized  # [outputs, inputs]
+
 
 @attrs.frozen(eq=False)
 class Matrix:
@@ -19,6 +23,8 @@ class Matrix:
     data: Tensor
     num_outputs: int
     num_inputs: int
+    format: int = 0  # the back end's own number for the layout
+    group_size: int = 0  # of quantized weights
 
 
 @attrs.frozen(eq=False)
@@ -59,9 +65,9 @@ class Ops(Protocol):
     def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type in which a weight of `dtype` is kept."""
 
-    def pack(self, weight: Tensor) -> Matrix: ...
+    def pack(self, weight: Weight) -> Matrix: ...
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix: ...
+    def pack_gated(self, gate: Weight, up: Weight) -> Matrix: ...
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         """A function that does what `calls` does, which is to call ops on tensors that stay in place."""

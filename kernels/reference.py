@@ -5,11 +5,15 @@ torch's products change in their last bits with the batch, so this back end is n
 
 from collections.abc import Callable, Sequence
 
+import attrs
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from creche.kernels.ops import Batch, Draw, Matrix
+from creche.kernels.ops import Batch, Draw, Matrix, Weight
+from creche.kernels.quantized import Quantized, round_inputs
+
+ROUNDS_INPUTS = 1
 
 
 class ReferenceOps:
@@ -27,11 +31,14 @@ class ReferenceOps:
     def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32  # torch's 16-bit products are very slow on most CPUs
 
-    def pack(self, weight: Tensor) -> Matrix:
+    def pack(self, weight: Weight) -> Matrix:
+        if isinstance(weight, Quantized):
+            return Matrix(weight.widen(), *weight.shape, ROUNDS_INPUTS)
         return Matrix(weight.to(torch.float32, copy=True), weight.shape[0], weight.shape[1])
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        return Matrix(torch.cat([gate, up]).float(), gate.shape[0], gate.shape[1])
+    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
+        first = self.pack(gate)
+        return attrs.evolve(first, data=torch.cat([first.data, self.pack(up).data]))
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         return calls
@@ -43,13 +50,13 @@ class ReferenceOps:
         out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight)
 
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        torch.mm(x, matrix.data.T, out=out)
+        out.copy_(_product(x, matrix))
 
     def add_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        out.add_(x @ matrix.data.T)
+        out.add_(_product(x, matrix))
 
     def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        gate, up = (x @ matrix.data.T).chunk(2, dim=-1)
+        gate, up = _product(x, matrix).chunk(2, dim=-1)
         out.copy_(functional.silu(gate) * up)
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: Tensor, batch: Batch) -> None:
@@ -82,6 +89,10 @@ class ReferenceOps:
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
         return [_sample(line, draw) for line, draw in zip(logits, draws, strict=True)]
+
+
+def _product(x: Tensor, matrix: Matrix) -> Tensor:
+    return (round_inputs(x) if matrix.format == ROUNDS_INPUTS else x) @ matrix.data.T
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ def load_model(load: Load, between_tensors: Callable[[], object] = lambda: None)
     torch.set_num_threads(1)  # OpenMP's threads would not survive the fork
     num_threads = options.num_threads or available_cores()
     try:
-        ops, warning = choose_backend(options.kernels, num_threads, options.block_size)
+        ops, warning = choose_backend(options.kernels, num_threads, options.block_size, exact=options.dtype == "float32")
     except BackendError as error:
         raise StartupError(str(error)) from error
 
@@ -50,6 +50,7 @@ def load_model(load: Load, between_tensors: Callable[[], object] = lambda: None)
     dtype = NAMED_DTYPES.get(options.dtype) or weights.dtype(EMBEDDING)
     # Widening a weight is exact and is done as it is used, so float32 need not store them wider.
     kv_dtype = torch.float32 if options.dtype == "float32" else dtype
+    bits = {"int8": 8, "int4": 4}.get(options.quantization or "")
     weight_bytes = count_weights(config) * ops.packed_dtype(dtype).itemsize
     block_bytes = math.prod(cache_shape(config, 1, options.block_size)) * kv_dtype.itemsize
     buffer_bytes = options.max_num_batched_tokens * sum(Activations.widths(config)) * 4
@@ -68,7 +69,7 @@ def load_model(load: Load, between_tensors: Callable[[], object] = lambda: None)
     ) as bar:
         weights.on_read = lambda num_values: (bar.update(num_values), between_tensors())
         max_length = min(options.max_model_len or config.context_length, num_blocks * options.block_size)
-        decoder = load_decoder(config, weights, ops, dtype, max_length)
+        decoder = load_decoder(config, weights, ops, dtype, max_length, bits)
 
     swaps = options.preemption_mode == "swap"
     summary = (

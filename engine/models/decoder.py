@@ -7,7 +7,8 @@ from torch import Tensor
 from creche.engine.models.config import ModelConfig
 from creche.engine.models.rope import rotations
 from creche.engine.models.weights import Weights
-from creche.kernels.ops import Batch, Matrix, Ops
+from creche.kernels.ops import Batch, Matrix, Ops, Weight
+from creche.kernels.quantized import quantize
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -73,13 +74,17 @@ class Decoder:
 
 
 def load_decoder(
-    config: ModelConfig, weights: Weights, ops: Ops, dtype: torch.dtype, max_length: int
+    config: ModelConfig, weights: Weights, ops: Ops, dtype: torch.dtype, max_length: int, bits: int | None = None
 ) -> Decoder:
+    """With `bits`, the layers are quantized to that many and the head to 8. The embedding stays as it is."""
     hidden, inner = config.hidden_size, config.intermediate_size
     queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
 
     def matrix(name: str, num_outputs: int, num_inputs: int = hidden) -> Tensor:
         return weights.read(f"{name}.weight", num_outputs, num_inputs).to(dtype)
+
+    def coded(weight: Tensor) -> Weight:
+        return quantize(weight, bits) if bits else weight
 
     def norm(name: str) -> Tensor:
         return weights.read(f"{name}.weight", hidden).to(torch.float32, copy=True)
@@ -89,12 +94,18 @@ def load_decoder(
         qkv = [matrix(f"{attention}.{part}_proj", n) for part, n in (("q", queries), ("k", keys), ("v", keys))]
         return Layer(
             attention_norm=norm(f"{name}.input_layernorm"),
-            qkv=ops.pack(torch.cat(qkv)),
-            output=ops.pack(matrix(f"{attention}.o_proj", hidden, queries)),
+            qkv=ops.pack(coded(torch.cat(qkv))),
+            output=ops.pack(coded(matrix(f"{attention}.o_proj", hidden, queries))),
             mlp_norm=norm(f"{name}.post_attention_layernorm"),
-            gate_up=ops.pack_gated(matrix(f"{mlp}.gate_proj", inner), matrix(f"{mlp}.up_proj", inner)),
-            down=ops.pack(matrix(f"{mlp}.down_proj", hidden, inner)),
+            gate_up=ops.pack_gated(coded(matrix(f"{mlp}.gate_proj", inner)), coded(matrix(f"{mlp}.up_proj", inner))),
+            down=ops.pack(coded(matrix(f"{mlp}.down_proj", hidden, inner))),
         )
+
+    def head() -> Matrix:
+        if config.tied_embeddings and not bits:
+            return embedding
+        weight = matrix("model.embed_tokens" if config.tied_embeddings else "lm_head", config.vocab_size)
+        return ops.pack(quantize(weight, 8) if bits else weight)
 
     embedding = ops.pack(matrix("model.embed_tokens", config.vocab_size))
     return Decoder(
@@ -103,7 +114,7 @@ def load_decoder(
         embedding,
         layers=tuple(layer(f"model.layers.{index}") for index in range(config.num_layers)),
         norm=norm("model.norm"),
-        head=embedding if config.tied_embeddings else ops.pack(matrix("lm_head", config.vocab_size)),
+        head=head(),
         rotations=rotations(config.rope, config.head_dim, max_length),
     )
 

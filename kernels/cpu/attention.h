@@ -1,179 +1,219 @@
-// Rope, the KV write, and paged attention.
+// Paged attention.
 //
-// Within a block and a head, values lie as [position][dim]. Keys lie as [position / 16][dim][position % 16],
-// so that scores run across positions and both halves of attention are the same tile as a matrix product.
-// A prompt and a single token take the same path and read the same cache, so they get the same bits.
+// A context is cut into segments at fixed positions. Each segment gets a softmax of its own, and they are merged
+// in order. So threads can share one long context, and a prompt and a single token do the same arithmetic on the
+// same cache and get the same bits.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 #include <vector>
 
-#include "threads.h"
-#include "tile.h"
+#include "cache.h"
 
-constexpr int kKeyStrip = 16;  // positions; a block is a whole number of strips
-
-struct Paged {
-  float* out;  // for attention
-  float* qkv;
-  const float* rotations;  // for rope
-  void *keys, *values;
-  const int32_t *positions, *table_starts, *tables;
-  int64_t dtype, num_tokens, num_heads, num_kv_heads, head_dim, block_size;
-
-  float* head(int64_t token, int64_t index) const {
-    return qkv + (token * (num_heads + 2 * num_kv_heads) + index) * head_dim;
-  }
-
-  // Where the strip that holds a position of the token's row begins, among the keys or the values.
-  int64_t strip(int64_t token, int64_t kv_head, int32_t position) const {
-    int32_t size = block_size;
-    int64_t block = tables[table_starts[token] + position / size];
-    return ((block * num_kv_heads + kv_head) * size + position % size / kKeyStrip * kKeyStrip) * head_dim;
-  }
-};
-
-template <class T>
-void rope_and_store(const Paged& op) {
-  const int64_t half = op.head_dim / 2;
-  Pool::get().run(ceil_div(op.num_tokens, kKeyStrip), [&](int64_t task) {
-    for (int64_t token = task * kKeyStrip; token < std::min((task + 1) * kKeyStrip, op.num_tokens); token++) {
-      const int32_t position = op.positions[token], offset = position % kKeyStrip;
-      const float* rotation = op.rotations + position * op.head_dim;
-      for (int64_t h = 0; h < op.num_heads + op.num_kv_heads; h++) {
-        float* x = op.head(token, h);
-        for (int64_t d = 0; d < half; d += kLanes) {
-          Vec cos = load(rotation + d, half - d), sin = load(rotation + half + d, half - d);
-          Vec low = load(x + d, half - d), high = load(x + half + d, half - d);
-          store(x + d, low * cos - high * sin, half - d);
-          store(x + half + d, high * cos + low * sin, half - d);
-        }
-      }
-      for (int64_t h = 0; h < op.num_kv_heads; h++) {
-        const float *key = op.head(token, op.num_heads + h), *value = key + op.num_kv_heads * op.head_dim;
-        T* keys = static_cast<T*>(op.keys) + op.strip(token, h, position) + offset;
-        T* values = static_cast<T*>(op.values) + op.strip(token, h, position) + offset * op.head_dim;
-        for (int64_t d = 0; d < op.head_dim; d++) narrow(key[d], keys + d * kKeyStrip);
-        for (int64_t d = 0; d < op.head_dim; d++) narrow(value[d], values + d);
-      }
-    }
-  });
-}
+constexpr int kSegment = 256, kScoreStride = kSegment + 16;  // not a power of two, which L1 would alias
 
 // Up to kTileRows queries of one row that share a KV head, so that its cache is read once for them all.
 // Queries are numbered token * group + head within the group.
 struct QueryTile {
-  int64_t kv_head, first, count;
+  int32_t kv_head, first, count;
 };
 
-// Turns the first `count` scores into weights, and returns their sum.
-// What a recycled block holds beyond the row's end is replaced, never multiplied, since it may be NaN.
-INLINE float soften(float* scores, int64_t count) {
-  Vec largest = splat(-INFINITY), total = {};
-  for (int64_t p = 0; p < count; p += kLanes) {
-    Vec score = first_lanes(load(scores + p), count - p, -INFINITY);
-    largest = score > largest ? score : largest;
+// One query's attention over some positions: the weighted sum of their values, not yet divided by `total`.
+struct Partial {
+  float top, total;  // the largest score, and the sum of the weights, each e^(score - top)
+
+  static int64_t size(int64_t dims) { return 2 + round_up(dims, kLanes); }  // in floats
+  float* sums() { return &total + 1; }
+
+  void merge(Partial& next, int64_t dims) {
+    const float both = std::max(top, next.top);
+    const Vec ours = exp_negative(splat(top - both)), theirs = exp_negative(splat(next.top - both));
+    for (int64_t d = 0; d < dims; d += kLanes) store(sums() + d, load(sums() + d) * ours + load(next.sums() + d) * theirs);
+    top = both, total = total * ours[0] + next.total * theirs[0];
   }
+};
+
+struct Partials {
+  float* data;
+  int64_t dims;
+
+  Partial& operator[](int64_t i) const { return *reinterpret_cast<Partial*>(data + i * Partial::size(dims)); }
+  Partials from(int64_t i) const { return {data + i * Partial::size(dims), dims}; }
+};
+
+// Turns the first `count` scores into weights.
+// What a recycled block holds beyond the row's end is replaced, never multiplied, since it may be NaN.
+INLINE void soften(float* scores, int64_t count, Partial& partial) {
+  store(scores + count, splat(-INFINITY));
+  Vec largest = splat(-INFINITY), total = {};
+  for (int64_t p = 0; p < count; p += kLanes) largest = larger(load(scores + p), largest);
   const float top = max_lanes(largest);
   for (int64_t p = 0; p < count; p += kLanes) {
-    Vec weight = first_lanes(exp_negative(load(scores + p) - top), count - p, 0.f);
+    const Vec weight = exp_negative(load(scores + p) - top);
     store(scores + p, weight);
     total += weight;
   }
-  return sum_lanes(total);
+  partial.top = top, partial.total = sum_lanes(total);
 }
 
-// Columns [dim, dim + width) of the weighted sum of the values, where width fits in V vectors.
-template <class T, int R, int V>
-INLINE void weigh_values(const Paged& op, const int64_t* strips, const float* weights, int64_t stride,
-                         const int64_t* contexts, int64_t dim, int64_t width, float* const* outs,
-                         const float* totals) {
-  Vec sums[R][V] = {};
-  const T* all = static_cast<const T*>(op.values) + dim;
-  const int64_t context = contexts[0], lanes = V > 1 ? kLanes : width;
-  for (int64_t p = 0; p < context; p += kKeyStrip) {
-    const T *values = all + strips[p / kKeyStrip], *next = all + strips[p / kKeyStrip + 1];
-    accumulate(sums, weights + p, stride, std::min<int64_t>(kKeyStrip, context - p), [&](int64_t k, Vec* w) LAMBDA {
-      __builtin_prefetch(next + k * op.head_dim);
-      UNROLL for (int v = 0; v < V; v++) w[v] = load(values + k * op.head_dim + v * kLanes, lanes);
-    });
+// A tile's part of one segment.
+struct Piece {
+  const QueryTile& tile;
+  int32_t segment;
+
+  // Where each of the segment's strips lies. Past the row's end, its last strip again.
+  template <int kCount>
+  void find_strips(const Paged& op, int64_t (&strips)[kCount]) const {
+    const int32_t token = (tile.first + tile.count - 1) / op.group(), last = op.positions[token];
+    for (int s = 0, at = segment * kSegment; s < kCount; s++, at += kKeyStrip)
+      strips[s] = s == 0 || at <= last ? op.strip(token, tile.kv_head, at) : strips[s - 1];
   }
-  // The positions that only the tile's later tokens see. Giving them weight zero in the earlier ones would
-  // not do: zero times NaN is NaN, and would spoil a prefix that other requests go on to share.
-  UNROLL for (int r = 1; r < R; r++) {
-    for (int64_t p = context; p < contexts[r]; p++) {
-      const T* values = all + strips[p / kKeyStrip] + p % kKeyStrip * op.head_dim;
-      UNROLL for (int v = 0; v < V; v++)
-        sums[r][v] = madd(splat(weights[r * stride + p]), load(values + v * kLanes, lanes), sums[r][v]);
+};
+
+// Positions count from the segment's start. Scoring prefetches the values, and weighing the next piece's keys.
+template <class T, int R>
+class SegmentAttention {
+ public:
+  SegmentAttention(const Paged& op, const Piece& piece, const Piece& next) : op_(op), dims_(op.head_dim) {
+    const QueryTile& tile = piece.tile;
+    const int32_t group = op.group(), start = piece.segment * kSegment;
+    const float scale = 1 / std::sqrt(float(dims_));
+    queries_ = scratch<float, QueryTile>(R * dims_);
+    for (int r = 0; r < R; r++) {
+      const int32_t token = (tile.first + r) / group;
+      const float* query = op.head(token, tile.kv_head * group + (tile.first + r) % group);
+      for (int64_t d = 0; d < dims_; d++) queries_[d * R + r] = query[d] * scale;
+      stops_[r] = std::clamp(op.positions[token] + 1 - start, 0, kSegment);
+    }
+    piece.find_strips(op, strips_);
+    next.find_strips(op, next_strips_);
+  }
+
+  void run(Partials out) {
+    score();
+    for (int r = 0; r < R; r++) soften(scores_[r], stops_[r], out[r]);
+    int64_t dim = 0;
+    for (; dim + kSpan <= dims_; dim += kSpan) weigh<V>(dim, kLanes, out);
+    for (; dim < dims_; dim += kLanes) weigh<1>(dim, dims_ - dim, out);
+  }
+
+ private:
+  static constexpr int V = tile_vectors(R), kSpan = V * kLanes, kSpanStrips = ceil_div(kSpan, kKeyStrip);
+
+  INLINE void score() {
+    const T *keys = static_cast<const T*>(op_.keys), *values = static_cast<const T*>(op_.values);
+    for (int p = 0; p < stops_[R - 1]; p += kSpan) {
+      const int64_t* strips = strips_ + p / kKeyStrip;
+      const T* at[V];
+      UNROLL for (int v = 0; v < V; v++) at[v] = keys + strips[v * kLanes / kKeyStrip] + (kSpan < kKeyStrip ? p % kKeyStrip : 0) + v * kLanes % kKeyStrip;
+      Vec sums[R][V] = {};
+      for (int64_t d = 0; d < dims_; d += 2) {
+        UNROLL for (int s = 0; s < kSpanStrips; s++) __builtin_prefetch(values + strips[s] + d * kKeyStrip, 0, 2);
+        UNROLL for (int i = 0; i < 2; i++)
+          accumulate(sums, queries_ + (d + i) * R, 1, [&](int v) LAMBDA { return load(at[v] + (d + i) * kKeyStrip); });
+      }
+      UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) store(scores_[r] + p + v * kLanes, sums[r][v]);
     }
   }
-  UNROLL for (int r = 0; r < R; r++) {
-    UNROLL for (int v = 0; v < V; v++) store(outs[r] + dim + v * kLanes, sums[r][v] / totals[r], lanes);
+
+  // W vectors of the weighted sum of the values, from `dim` on, with `lanes` in each.
+  template <int W>
+  INLINE void weigh(int64_t dim, int64_t lanes, Partials out) {
+    const T* values = static_cast<const T*>(op_.values) + dim;
+    Vec sums[R][W] = {};
+    for (int p = 0; p < stops_[0];) {
+      const T* at = values + strips_[p / kKeyStrip];
+      const T* ahead = static_cast<const T*>(op_.keys) + dim + next_strips_[p / kKeyStrip];
+      for (const int stop = std::min(p + kKeyStrip, stops_[0]); p < stop; p++, at += dims_, ahead += dims_) {
+        UNROLL for (int i = 0; i < W * kLanes; i += 64 / sizeof(T)) __builtin_prefetch(ahead + i, 0, 2);
+        accumulate(sums, scores_[0] + p, kScoreStride, [&](int v) LAMBDA { return load(at + v * kLanes, lanes); });
+      }
+    }
+    // The positions that only the tile's later tokens see. Giving them weight zero in the earlier ones would
+    // not do: zero times NaN is NaN, and would spoil a prefix that other requests go on to share.
+    UNROLL for (int r = 0; r < R; r++) {
+      for (int p = stops_[0]; r > 0 && p < stops_[r]; p++) {
+        const T* at = values + strips_[p / kKeyStrip] + p % kKeyStrip * dims_;
+        UNROLL for (int v = 0; v < W; v++) sums[r][v] = madd(splat(scores_[r][p]), load(at + v * kLanes, lanes), sums[r][v]);
+      }
+      UNROLL for (int v = 0; v < W; v++) store(out[r].sums() + dim + v * kLanes, sums[r][v]);
+    }
+  }
+
+  const Paged& op_;
+  const int64_t dims_;
+  float* queries_;  // [dim][query]
+  int stops_[R];
+  int64_t strips_[kSegment / kKeyStrip], next_strips_[kSegment / kKeyStrip];
+  alignas(64) float scores_[R][kScoreStride];
+};
+
+inline int32_t num_segments(const Paged& op, int32_t query) { return op.positions[query / op.group()] / kSegment + 1; }
+
+template <class T>
+__attribute__((noinline)) void attend_segment(const Paged& op, const std::vector<QueryTile>& tiles, size_t i, int32_t segment, Partials out) {
+  const QueryTile& tile = tiles[i];
+  const bool more = segment + 1 < num_segments(op, tile.first + tile.count - 1);
+  const Piece piece{tile, segment}, next = more ? Piece{tile, segment + 1} : Piece{tiles[(i + 1) % tiles.size()], 0};
+  with_rows(tile.count, [&](auto R) { SegmentAttention<T, R>(op, piece, next).run(out); });
+}
+
+// Writes the tile's output, given a function that supplies each of its segments.
+template <class Supply>
+void merge_segments(const Paged& op, const QueryTile& tile, Supply supply) {
+  const int32_t group = op.group();
+  const Partials whole = supply(0);
+  for (int32_t segment = 1; segment < num_segments(op, tile.first + tile.count - 1); segment++) {
+    const Partials next = supply(segment);
+    for (int r = 0; r < tile.count; r++) {
+      if (segment < num_segments(op, tile.first + r)) whole[r].merge(next[r], op.head_dim);
+    }
+  }
+  for (int r = 0, query = tile.first; r < tile.count; r++, query++) {
+    float* out = op.out + (query / group * op.num_heads + tile.kv_head * group + query % group) * op.head_dim;
+    for (int64_t d = 0; d < op.head_dim; d += kLanes) store(out + d, load(whole[r].sums() + d) / whole[r].total, op.head_dim - d);
   }
 }
 
-template <class T, int R>
-void attend_tile(const Paged& op, const QueryTile& tile) {
-  constexpr int V = tile_vectors(R);
-  const int64_t group = op.num_heads / op.num_kv_heads, dims = op.head_dim;
-  const int64_t last = (tile.first + R - 1) / group, context = op.positions[last] + 1;
-  const int64_t stride = ceil_div(context, 64) * 64 + 16;  // not a power of two, which L1 would alias
-
-  thread_local std::vector<float> scratch;
-  thread_local std::vector<int64_t> offsets;
-  scratch.resize(std::max<size_t>(scratch.size(), R * (stride + dims)));
-  offsets.resize(std::max<size_t>(offsets.size(), stride / kKeyStrip + 4));
-  float *scores = scratch.data(), *queries = scores + R * stride, *outs[R], totals[R];
-  int64_t* strips = offsets.data();  // past the row's end, its last strip again
-  for (int64_t s = 0; s < stride / kKeyStrip + 4; s++)
-    strips[s] = op.strip(last, tile.kv_head, std::min(s * kKeyStrip, context - 1));
-
-  const float scale = 1 / std::sqrt(float(dims));
-  for (int r = 0; r < R; r++) {
-    int64_t token = (tile.first + r) / group, head = tile.kv_head * group + (tile.first + r) % group;
-    const float* query = op.head(token, head);
-    for (int64_t d = 0; d < dims; d++) queries[r * dims + d] = query[d] * scale;
-    outs[r] = op.out + (token * op.num_heads + head) * dims;
+inline std::vector<QueryTile> query_tiles(const Paged& op) {
+  const int32_t group = op.group();
+  std::vector<QueryTile> tiles;
+  for (int32_t start = 0, stop = 0; start < op.num_tokens; start = stop) {
+    while (stop < op.num_tokens && op.table_starts[stop] == op.table_starts[start]) stop++;
+    for (int32_t kv_head = 0; kv_head < op.num_kv_heads; kv_head++) {
+      for (int32_t first = start * group; first < stop * group; first += kTileRows)
+        tiles.push_back({kv_head, first, std::min(kTileRows, stop * group - first)});
+    }
   }
-
-  for (int64_t p = 0; p < context; p += V * kLanes) {
-    const T *all = static_cast<const T*>(op.keys), *keys[V];
-    UNROLL for (int v = 0; v < V; v++) keys[v] = all + strips[(p + v * kLanes) / kKeyStrip] + (p + v * kLanes) % kKeyStrip;
-    const T* next = all + strips[(p + V * kLanes) / kKeyStrip];
-    Vec sums[R][V] = {};
-    accumulate(sums, queries, dims, dims, [&](int64_t d, Vec* w) LAMBDA {
-      __builtin_prefetch(next + d * kKeyStrip);
-      UNROLL for (int v = 0; v < V; v++) w[v] = load(keys[v] + d * kKeyStrip);
-    });
-    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) store(scores + r * stride + p + v * kLanes, sums[r][v]);
-  }
-
-  int64_t contexts[R];
-  for (int r = 0; r < R; r++) {
-    contexts[r] = op.positions[(tile.first + r) / group] + 1;
-    totals[r] = soften(scores + r * stride, contexts[r]);
-  }
-
-  int64_t dim = 0;
-  for (; dim + V * kLanes <= dims; dim += V * kLanes)
-    weigh_values<T, R, V>(op, strips, scores, stride, contexts, dim, V * kLanes, outs, totals);
-  for (; dim < dims; dim += kLanes)
-    weigh_values<T, R, 1>(op, strips, scores, stride, contexts, dim, dims - dim, outs, totals);
+  return tiles;
 }
 
 template <class T>
 void attend(const Paged& op) {
-  const int64_t group = op.num_heads / op.num_kv_heads;
-  std::vector<QueryTile> tiles;
-  for (int64_t start = 0, stop = 0; start < op.num_tokens; start = stop) {
-    while (stop < op.num_tokens && op.table_starts[stop] == op.table_starts[start]) stop++;
-    for (int64_t kv_head = 0; kv_head < op.num_kv_heads; kv_head++) {
-      for (int64_t first = start * group; first < stop * group; first += kTileRows)
-        tiles.push_back({kv_head, first, std::min<int64_t>(kTileRows, stop * group - first)});
-    }
+  Pool& pool = Pool::get();
+  const std::vector<QueryTile> tiles = query_tiles(op);
+  const int64_t tile_size = kTileRows * Partial::size(op.head_dim);
+  if (int64_t(tiles.size()) >= 16 * pool.size()) {
+    return pool.run(tiles.size(), [&](int64_t i) {
+      const Partials both{scratch<float, Partial>(2 * tile_size), op.head_dim};
+      merge_segments(op, tiles[i], [&](int32_t segment) {
+        const Partials out = both.from(segment ? kTileRows : 0);
+        attend_segment<T>(op, tiles, i, segment, out);
+        return out;
+      });
+    });
   }
-  Pool::get().run(tiles.size(), [&](int64_t i) {
-    with_rows(tiles[i].count, [&](auto R) { attend_tile<T, R>(op, tiles[i]); });
+
+  // Too few tiles to keep the threads even, so each segment is a task.
+  std::vector<int64_t> firsts = {0};
+  for (const QueryTile& tile : tiles) firsts.push_back(firsts.back() + num_segments(op, tile.first + tile.count - 1));
+  const Partials all{scratch<float, Partials>(firsts.back() * tile_size), op.head_dim};
+  pool.run(firsts.back(), [&](int64_t task) {
+    const int64_t i = std::upper_bound(firsts.begin(), firsts.end(), task) - firsts.begin() - 1;
+    attend_segment<T>(op, tiles, i, task - firsts[i], all.from(task * kTileRows));
+  });
+  pool.for_rows(tiles.size(), [&](int64_t i) {
+    merge_segments(op, tiles[i], [&](int32_t segment) { return all.from((firsts[i] + segment) * kTileRows); });
   });
 }

@@ -1,9 +1,11 @@
 """Finding the builds of the kernels that were installed and that this machine can run."""
 
 import ctypes
+import platform
 from importlib.util import find_spec
 
-LEVELS = ("portable", "avx2", "avx512")
+X86_LEVELS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16")
+LEVELS = ("portable", "dotprod") if platform.machine() == "aarch64" else X86_LEVELS  # each includes the last
 
 
 def load_library(path: str) -> ctypes.CDLL:

@@ -9,25 +9,26 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from creche.kernels.cpu.arena import Arena
 from creche.kernels.cpu.library import load_library
-from creche.kernels.ops import Batch, Draw, Matrix
+from creche.kernels.cpu.packing import DTYPES, Packer, describe
+from creche.kernels.ops import Batch, Draw, Matrix, Weight
 
 KEY_STRIP = 16  # a block holds a whole number of these positions
-RECORD_BYTES = 128
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+RECORD_BYTES = 192
 
 Kind = IntEnum("Kind", "EMBED NORM LINEAR ROPE ATTEND SAMPLE", start=0)
 Finish = IntEnum("Finish", "STORE ADD GATE", start=0)
 
 
 class NativeOps:
-    def __init__(self, instruction_set: str, path: str, num_threads: int = 1) -> None:
+    def __init__(self, instruction_set: str, path: str, num_threads: int = 1, *, exact: bool = True) -> None:
+        """Unless `exact`, inputs to bf16 weights are rounded to bf16 if the build has an instruction for that."""
         self.name = f"cpu-{instruction_set}"
         self._library = load_library(path)
-        self._lanes: int = self._library.creche_lanes()
+        pairs = not exact and bool(self._library.creche_has_bf16_dot())
+        self._packer = Packer(self._library.creche_lanes(), pairs, self.empty)
         self._num_threads = num_threads
         self._arena = Arena()
         self._recording: list[bytes] | None = None
@@ -42,13 +43,11 @@ class NativeOps:
     def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
-    def pack(self, weight: Tensor) -> Matrix:
-        halves = self._split(weight, 2 * self._lanes).reshape(-1, 2, self._lanes, weight.shape[1])
-        return Matrix(self._panels(halves[:, 0], halves[:, 1]), weight.shape[0], weight.shape[1])
+    def pack(self, weight: Weight) -> Matrix:
+        return self._packer.pack(weight)
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        panels = self._panels(self._split(gate, self._lanes), self._split(up, self._lanes))
-        return Matrix(panels, gate.shape[0], gate.shape[1])
+    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
+        return self._packer.pack(gate, up)
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         records = self._recording = []
@@ -60,7 +59,7 @@ class NativeOps:
 
     def embed(self, out: Tensor, table: Matrix, token_ids: Tensor) -> None:
         assert out.shape == (len(token_ids), table.num_inputs) and token_ids.dtype == torch.int32
-        self._call(Kind.EMBED, out, token_ids, table.data, DTYPES[table.data.dtype], *out.shape)
+        self._call(Kind.EMBED, out, token_ids, len(token_ids), *describe(table))
 
     def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
         assert out.shape == x.shape and weight.shape == x.shape[1:]
@@ -95,9 +94,8 @@ class NativeOps:
         return out.tolist()
 
     def _linear(self, out: Tensor, x: Tensor, matrix: Matrix, finish: Finish) -> None:
-        shape = (x.shape[0], matrix.num_outputs, matrix.num_inputs)
-        assert (*out.shape, x.shape[1]) == shape
-        self._call(Kind.LINEAR, out, x, matrix.data, DTYPES[matrix.data.dtype], *shape, finish)
+        assert (*out.shape, x.shape[1]) == (x.shape[0], matrix.num_outputs, matrix.num_inputs)
+        self._call(Kind.LINEAR, out, x, x.shape[0], finish, *describe(matrix))
 
     def _call(self, *fields: Tensor | int | float) -> None:
         values = [_address(field) if isinstance(field, Tensor) else field for field in fields]
@@ -107,21 +105,6 @@ class NativeOps:
             self._library.creche_run(record, 1)
         else:
             self._recording.append(record)
-
-    def _split(self, weight: Tensor, width: int) -> Tensor:
-        """[outputs, inputs] as [groups, width, inputs], padded with zeros."""
-        if padding := -len(weight) % width:
-            weight = functional.pad(weight, (0, 0, 0, padding))
-        return weight.reshape(-1, width, weight.shape[1])
-
-    def _panels(self, first: Tensor, second: Tensor) -> Tensor:
-        """Two of [panels, lanes, inputs], in the layout that linear.h describes."""
-        num_panels, lanes, num_inputs = first.shape
-        interleaved = first.dtype == torch.bfloat16
-        panels = self.empty((num_panels, num_inputs, *((lanes, 2) if interleaved else (2, lanes))), first.dtype)
-        for index, half in enumerate((first, second)):
-            panels.select(3 if interleaved else 2, index).copy_(half.transpose(1, 2))
-        return panels
 
 
 def _address(tensor: Tensor) -> int:

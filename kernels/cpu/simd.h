@@ -1,4 +1,4 @@
-// Vectors of floats, as wide as the target has. This is the only file that knows the instruction set.
+// Vectors of floats, as wide as the target has. Only this file and dots.h know the instruction set.
 #pragma once
 
 #include <cstdint>
@@ -44,6 +44,17 @@ INLINE To read(const void* from) {
 
 INLINE Vec splat(float x) { return x - Vec{}; }
 
+INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+// Keeps the compiler from regrouping a chain of integer sums, which takes more registers than there are.
+template <class V>
+INLINE V pinned(V v) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(v));
+#endif
+  return v;
+}
+
 INLINE Vec madd(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -53,6 +64,16 @@ INLINE Vec madd(Vec a, Vec b, Vec c) {
   return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
+#endif
+}
+
+// madd, in the register of `sum`. Left to choose, GCC moves a full tile's sums about and spills some.
+INLINE Vec madd_in_place(Vec a, Vec b, Vec sum) {
+#if defined(__AVX2__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return madd(a, b, sum);
 #endif
 }
 
@@ -126,26 +147,27 @@ INLINE void narrow(float x, F16* to) {
   to->bits = half | (bits >> 16 & 0x8000);
 }
 
-INLINE float sum_lanes(Vec v) {
-  float lanes[kLanes];
-  store(lanes, v);
+// Folds the upper half of the lanes onto the lower, until the first has them all.
+template <class F>
+INLINE float fold_lanes(Vec v, F f) {
   UNROLL for (int half = kLanes / 2; half; half /= 2) {
-    UNROLL for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
+    Vec other;
+    UNROLL for (int i = 0; i < kLanes; i++) other[i] = v[i ^ half];
+    v = f(v, other);
   }
-  return lanes[0];
+  return v[0];
 }
 
-INLINE float max_lanes(Vec v) {
-  float largest = v[0];
-  UNROLL for (int i = 1; i < kLanes; i++) largest = v[i] > largest ? v[i] : largest;
-  return largest;
-}
+INLINE float sum_lanes(Vec v) { return fold_lanes(v, [](Vec a, Vec b) LAMBDA { return a + b; }); }
+
+INLINE float max_lanes(Vec v) { return fold_lanes(v, [](Vec a, Vec b) LAMBDA { return larger(a, b); }); }
+
+constexpr float kRounder = 0x1.8p23f;  // adding it rounds to an integer, left in the low bits
 
 // e^x for x <= 0, to within a few units in the last place. Below -60 it is 0, which keeps subnormal
 // numbers, and their slowness, out of whatever it multiplies. NaN stays NaN.
 INLINE Vec exp_negative(Vec x) {
-  const Vec rounder = splat(0x1.8p23f);  // adding it rounds to an integer, left in the low bits
-  Vec shifted = madd(x, splat(1.44269504f), rounder), n = shifted - rounder;
+  Vec shifted = madd(x, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
   Vec r = madd(n, splat(2.12194440e-4f), madd(n, splat(-0.693359375f), x));  // x - n ln 2, in two parts
   Vec series = splat(1.f / 720);
   series = madd(series, r, splat(1.f / 120));

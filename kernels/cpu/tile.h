@@ -1,4 +1,4 @@
-// The one register tile behind every product, in the matrices and in attention.
+// The one register tile behind every floating-point product, in the matrices and in attention.
 //
 // Each sum takes one multiply-add for each k, in order, whatever the tile's shape. That is the whole of
 // batch invariance: a row gets the same bits in a tile of one as in a tile of six.
@@ -9,19 +9,34 @@
 constexpr int kTileRows = 6;
 
 // A few rows need more vectors side by side, or each multiply-add would wait for the one before it.
-constexpr int tile_vectors(int rows) { return kRegisters == 32 || rows <= 2 ? 4 : 2; }
+constexpr int tile_vectors(int rows) { return kRegisters == 32 || rows <= 3 ? 4 : 2; }
 
-// sums[r][v] += x[r * stride + k] * w[v], for each k below depth, where fetch(k, w) supplies w.
-template <int R, int V, class Fetch>
-INLINE void accumulate(Vec (&sums)[R][V], const float* x, int64_t stride, int64_t depth, Fetch fetch) {
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++) {
-    Vec w[V];
-    fetch(k, w);
+// sums[r][v] = step(x(r), w(v), sums[r][v]). The shorter side stays in registers while the longer goes by.
+template <class Sum, int R, int V, class X, class W, class Step>
+INLINE void outer_product(Sum (&sums)[R][V], X x, W w, Step step) {
+  if constexpr (R < V) {
+    decltype(x(0)) xs[R];
+    UNROLL for (int r = 0; r < R; r++) xs[r] = x(r);
+    UNROLL for (int v = 0; v < V; v++) {
+      const auto weights = w(v);
+      UNROLL for (int r = 0; r < R; r++) sums[r][v] = step(xs[r], weights, sums[r][v]);
+    }
+  } else {
+    decltype(w(0)) ws[V];
+    UNROLL for (int v = 0; v < V; v++) ws[v] = w(v);
     UNROLL for (int r = 0; r < R; r++) {
-      Vec value = splat(x[r * stride + k]);
-      UNROLL for (int v = 0; v < V; v++) sums[r][v] = madd(value, w[v], sums[r][v]);
+      const auto value = x(r);
+      UNROLL for (int v = 0; v < V; v++) sums[r][v] = step(value, ws[v], sums[r][v]);
     }
   }
+}
+
+// sums[r][v] += x[r * stride] * w(v)
+template <int R, int V, class W>
+INLINE void accumulate(Vec (&sums)[R][V], const float* x, int64_t stride, W w) {
+  outer_product(
+      sums, [&](int r) LAMBDA { return splat(x[r * stride]); }, w,
+      [](Vec a, Vec b, Vec c) LAMBDA { return madd_in_place(a, b, c); });
 }
 
 // Calls f with `rows` as a constant.
@@ -34,3 +49,4 @@ INLINE void with_rows(int64_t rows, F f) {
 }
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }

@@ -1,0 +1,60 @@
+// The paged cache, rope, and the KV write.
+//
+// Within a block and a head, values lie as [position][dim]. Keys lie as [position / 16][dim][position % 16],
+// so that scores run across positions and both halves of attention are the same tile as a matrix product.
+#pragma once
+
+#include <algorithm>
+
+#include "threads.h"
+
+constexpr int kKeyStrip = 16;  // positions; a block is a whole number of strips
+
+struct Paged {
+  float* out;  // for attention
+  float* qkv;
+  const float* rotations;  // for rope
+  void *keys, *values;
+  const int32_t *positions, *table_starts, *tables;
+  int64_t dtype, num_tokens, num_heads, num_kv_heads, head_dim, block_size;
+
+  int32_t group() const { return int32_t(num_heads) / int32_t(num_kv_heads); }
+
+  float* head(int64_t token, int64_t index) const {
+    return qkv + (token * (num_heads + 2 * num_kv_heads) + index) * head_dim;
+  }
+
+  // Where the strip that holds a position of the token's row begins, among the keys or the values.
+  int64_t strip(int64_t token, int64_t kv_head, int32_t position) const {
+    int32_t size = block_size;
+    int64_t block = tables[table_starts[token] + position / size];
+    return ((block * num_kv_heads + kv_head) * size + position % size / kKeyStrip * kKeyStrip) * head_dim;
+  }
+};
+
+template <class T>
+void rope_and_store(const Paged& op) {
+  const int64_t half = op.head_dim / 2;
+  Pool::get().run(ceil_div(op.num_tokens, kKeyStrip), [&](int64_t task) {
+    for (int64_t token = task * kKeyStrip; token < std::min((task + 1) * kKeyStrip, op.num_tokens); token++) {
+      const int32_t position = op.positions[token], offset = position % kKeyStrip;
+      const float* rotation = op.rotations + position * op.head_dim;
+      for (int64_t h = 0; h < op.num_heads + op.num_kv_heads; h++) {
+        float* x = op.head(token, h);
+        for (int64_t d = 0; d < half; d += kLanes) {
+          Vec cos = load(rotation + d, half - d), sin = load(rotation + half + d, half - d);
+          Vec low = load(x + d, half - d), high = load(x + half + d, half - d);
+          store(x + d, low * cos - high * sin, half - d);
+          store(x + half + d, high * cos + low * sin, half - d);
+        }
+      }
+      for (int64_t h = 0; h < op.num_kv_heads; h++) {
+        const float *key = op.head(token, op.num_heads + h), *value = key + op.num_kv_heads * op.head_dim;
+        T* keys = static_cast<T*>(op.keys) + op.strip(token, h, position) + offset;
+        T* values = static_cast<T*>(op.values) + op.strip(token, h, position) + offset * op.head_dim;
+        for (int64_t d = 0; d < op.head_dim; d++) narrow(key[d], keys + d * kKeyStrip);
+        for (int64_t d = 0; d < op.head_dim; d++) narrow(value[d], values + d);
+      }
+    }
+  });
+}

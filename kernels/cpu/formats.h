@@ -1,0 +1,159 @@
+// The formats that a matrix's weights can have. packing.py writes them.
+//
+// A matrix is a run of panels. A panel holds two vectors' worth of output columns, contiguous along the inputs,
+// so a tile streams through it once. In a gated matrix, the two are gate and up.
+//
+// A format may `prepare` each row of the input, once, as a line of `line_bytes`. Then `multiply` sums R lines by
+// V / 2 panels. Nothing in either looks at another row.
+#pragma once
+
+#include <algorithm>
+
+#include "dots.h"
+#include "tile.h"
+
+constexpr int kPanelWidth = 2 * kLanes, kVectorBytes = sizeof(Vec);
+
+struct Matrix {
+  const char* panels;
+  const float* bias;     // for each column of each panel, if there is any
+  const int32_t* order;  // the input that each k multiplies, if they are not in order
+  int64_t format, num_outputs, num_inputs, panel_bytes, group_size;
+};
+
+// A tile's place in each of its panels, and the place that it prefetches.
+template <int V>
+struct Cursor {
+  const char *at, *ahead;
+  int64_t gap;   // from one of its panels to the other
+  int64_t pace;  // how far `ahead` moves for every 64 bytes of `at`
+
+  INLINE const char* panel(int v) const { return at + v / 2 * gap; }
+  INLINE Bits word(int v) const { return read<Bits>(panel(v) + v % 2 * kVectorBytes); }
+
+  INLINE void advance(int bytes) {
+    UNROLL for (int line = 0; line < bytes; line += 64) {
+      UNROLL for (int v = 0; v < V; v += 2) __builtin_prefetch(ahead + v / 2 * gap);
+      ahead += bytes < 64 ? pace * bytes / 64 : pace;
+    }
+    at += bytes;
+  }
+};
+
+// Floats, widened as they are used. In bf16 a lane holds a column of each vector: a shift and a mask part them.
+template <class T>
+struct Plain {
+  static constexpr int kRows = kTileRows;
+  static int64_t line_bytes(const Matrix&) { return 0; }
+  static void prepare(const Matrix&, const float*, char*) {}
+
+  static INLINE Vec weights(const char* at, int half) {
+    if constexpr (std::is_same_v<T, Bf16>) return (Vec)(half ? read<Bits>(at) & 0xffff0000 : read<Bits>(at) << 16);
+    return load(reinterpret_cast<const T*>(at) + half * kLanes);
+  }
+
+  static float weight(const char* panel, int64_t k, int64_t column) {
+    return weights(panel + k * kPanelWidth * sizeof(T), column / kLanes)[column % kLanes];
+  }
+
+  template <int R, int V>
+  static INLINE void multiply(Vec (&sums)[R][V], const Matrix& m, const char* lines, int64_t, Cursor<V> w) {
+    constexpr int kStep = kPanelWidth * sizeof(T);
+    const float* x = reinterpret_cast<const float*>(lines);
+    auto steps = [&](int64_t k, int count) LAMBDA {
+      UNROLL for (int i = 0; i < count; i++)
+        accumulate(sums, x + k + i, m.num_inputs, [&](int v) LAMBDA { return weights(w.panel(v) + i * kStep, v % 2); });
+      w.advance(count * kStep);
+    };
+    int64_t k = 0;
+    for (; k + 4 <= m.num_inputs; k += 4) steps(k, 4);
+    for (; k < m.num_inputs; k++) steps(k, 1);
+  }
+};
+
+// bf16 for the CPU's dot instruction: a lane holds two inputs of one column, and the input is rounded to bf16.
+struct Paired {
+  static constexpr int kRows = kTileRows;
+  static int64_t line_bytes(const Matrix& m) { return round_up(2 * m.num_inputs, 4); }
+
+  static void prepare(const Matrix& m, const float* x, char* line) {
+    Bf16* rounded = reinterpret_cast<Bf16*>(line);
+    for (int64_t k = 0; k < m.num_inputs; k++) narrow(x[k], rounded + k);
+    if (m.num_inputs % 2) rounded[m.num_inputs] = {};
+  }
+
+  static float weight(const char* panel, int64_t k, int64_t column) {
+    return load(reinterpret_cast<const Bf16*>(panel) + (k / 2 * kPanelWidth + column) * 2 + k % 2, 1)[0];
+  }
+
+  template <int R, int V>
+  static INLINE void multiply(Vec (&sums)[R][V], const Matrix& m, const char* lines, int64_t stride, Cursor<V> w) {
+    for (int64_t k = 0; k < m.num_inputs; k += 2, w.advance(2 * kVectorBytes)) {
+      outer_product(
+          sums, [&](int r) LAMBDA { return splat_word(lines + r * stride + 2 * k); },
+          [&](int v) LAMBDA { return w.word(v); }, [](Bits a, Bits b, Vec c) LAMBDA { return dot_bf16(a, b, c); });
+    }
+  }
+};
+
+// Quantized weights are (level - zero) * scale. Each group of inputs has a word of levels for every four inputs
+// in 8 bits, or for every eight in 4 bits, with the first four in the low nibbles. Its last word is the scale,
+// in fp32 with the zero for its lowest byte.
+INLINE Vec scale_of(Bits word) { return (Vec)(word & 0xffffff00); }
+INLINE Vec zero_of(Bits word) { return __builtin_convertvector((Ints)(word & 0xff), Vec); }
+
+// Quantized weights on integer dot products. The input is rounded to 8 bits in the same groups, of 32.
+template <int kBits>
+struct Integer {
+  static constexpr int kRows = kRegisters == 32 ? kTileRows : 4, kGroup = 32;
+  struct Group {
+    int8_t levels[kGroup];
+    float scale, sum;
+  };
+
+  static int64_t line_bytes(const Matrix& m) { return ceil_div(m.num_inputs, kGroup) * sizeof(Group); }
+
+  static void prepare(const Matrix& m, const float* x, char* line) {
+    Group* group = reinterpret_cast<Group*>(line);
+    for (int64_t k = 0; k < m.num_inputs; k += kGroup, group++) {
+      Vec values[kGroup / kLanes], largest = {}, spoiled = {}, sum = {};
+      UNROLL for (int v = 0; v < kGroup / kLanes; v++) {
+        values[v] = load(x + k + v * kLanes, std::max<int64_t>(m.num_inputs - k - v * kLanes, 0));
+        largest = larger(largest, larger(values[v], -values[v]));
+        spoiled += values[v] * 0.f;  // NaN and infinity have no level, so they go into the scale
+      }
+      const float scale = std::max(max_lanes(largest) / 127, 1e-30f), inverse = 1 / scale;
+      UNROLL for (int v = 0; v < kGroup / kLanes; v++) {
+        const Vec shifted = values[v] * inverse + kRounder;
+        UNROLL for (int i = 0; i < kLanes; i++) group->levels[v * kLanes + i] = ((Bits)shifted)[i];
+        sum += shifted - kRounder;
+      }
+      group->scale = scale + sum_lanes(spoiled), group->sum = sum_lanes(sum);
+    }
+  }
+
+  template <int R, int V>
+  static INLINE void multiply(Vec (&sums)[R][V], const Matrix& m, const char* lines, int64_t stride, Cursor<V> w) {
+    using D = Dot<kBits>;
+    for (int64_t k = 0; k < m.num_inputs; k += kGroup, lines += sizeof(Group)) {
+      auto x = [&](int r) LAMBDA { return reinterpret_cast<const Group*>(lines + r * stride); };
+      typename D::Sum dots[R][V] = {};
+      UNROLL for (int i = 0; i < kGroup / 4; i++) {
+        auto levels = [&](int v) LAMBDA { return kBits == 8 ? w.word(v) : w.word(v) >> i % 2 * 4 & 0x0f0f0f0f; };
+        outer_product(
+            dots, [&](int r) LAMBDA { return splat_word(x(r)->levels + 4 * i); },
+            [&](int v) LAMBDA { return D::weights(levels(v)); },
+            [](Bits a, auto b, auto c) LAMBDA { return D::add(a, b, c); });
+        if (kBits == 8 || i % 2) w.advance(2 * kVectorBytes);
+      }
+      UNROLL for (int v = 0; v < V; v++) {
+        const Vec scale = scale_of(w.word(v)), shift = float(D::kOffset) - zero_of(w.word(v));
+        UNROLL for (int r = 0; r < R; r++) {
+          const Vec exact = madd(shift, splat(x(r)->sum), __builtin_convertvector(D::total(dots[r][v]), Vec));
+          sums[r][v] = madd(exact, scale * x(r)->scale, sums[r][v]);
+        }
+      }
+      w.advance(2 * kVectorBytes);
+    }
+  }
+};

@@ -1,0 +1,64 @@
+"""Quantized weights before a back end packs them, and quantizing at load."""
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+GROUP_SIZE = 32  # of weights quantized at load, and of their inputs
+CHUNK_VALUES = 1 << 16  # quantized at a time, so that every pass finds them in the cache
+
+
+@attrs.frozen(eq=False)
+class Quantized:
+    """A weight is (level - zero) * scale. Products round their input to 8 bits, in the same groups."""
+
+    levels: Tensor  # uint8 [outputs, groups, group_size]; the last group may run past `num_inputs`
+    scales: Tensor  # fp32 [outputs, groups], of which a back end need keep only 16 significant bits
+    zeros: Tensor  # uint8 [outputs, groups]
+    bits: int
+    num_inputs: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.levels), self.num_inputs
+
+    @property
+    def group_size(self) -> int:
+        return self.levels.shape[2]
+
+    def widen(self) -> Tensor:
+        weights = (self.levels.float() - self.zeros[..., None]) * self.scales[..., None]
+        return weights.flatten(1)[:, : self.num_inputs]
+
+
+def quantize(weight: Tensor, bits: int) -> Quantized:
+    """Each group's levels span its own range. Its scale is then refitted to them by least squares."""
+    groups = _groups(weight)
+    top = 2**bits - 1
+    levels = torch.empty(groups.shape, dtype=torch.uint8)
+    scales, zeros = torch.empty(groups.shape[:2]), torch.empty(groups.shape[:2], dtype=torch.uint8)
+    step = max(CHUNK_VALUES // weight.shape[1], 1)
+    for rows in (slice(first, first + step) for first in range(0, len(weight), step)):
+        x = groups[rows].float()
+        low, high = x.amin(-1, keepdim=True).clamp_(max=0), x.amax(-1, keepdim=True).clamp_(min=0)
+        inverse = top / (high - low).clamp_(min=1e-30)
+        zero = (-low * inverse).round_()
+        level = (x * inverse).round_().add_(zero).clamp_(0, top)
+        levels[rows], zeros[rows] = level, zero[..., 0]
+        level -= zero
+        scales[rows] = (x * level).sum(-1) / level.square_().sum(-1).clamp_(min=1)
+    return Quantized(levels, (scales.view(torch.int32) & ~0xFF).view(torch.float32), zeros, bits, weight.shape[1])
+
+
+def round_inputs(x: Tensor) -> Tensor:
+    """What a product on integers takes `x` to be."""
+    groups = _groups(x)
+    scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
+    return ((groups * (1 / scales)).round() * scales).flatten(1)[:, : x.shape[1]]
+
+
+def _groups(x: Tensor) -> Tensor:
+    if padding := -x.shape[1] % GROUP_SIZE:
+        x = functional.pad(x, (0, padding))
+    return x.unflatten(1, (-1, GROUP_SIZE))
