@@ -51,5 +51,5 @@ setup(
             optional=True,  # with no compiler, creche runs on the reference back end and says so
         )
         for target, flags in TARGETS.items()
-    ]
+    ],
 )

@@ -57,7 +57,9 @@ class Options(OptionGroup):
         "auto", checks.one_of("auto", "safetensors", "dummy"), "`dummy` makes up the weights from the config."
     )
     quantization: str | None = option(
-        None, checks.one_of("int8", "int4", "none", "None"), "`int8` and `int4` quantize the weights as they load, and multiply in integers."
+        None,
+        checks.one_of("int8", "int4", "none", "None"),
+        "`int8` and `int4` quantize the weights as they load, and multiply in integers.",
     )
     model_impl: str = option("auto", checks.one_of("auto", "vllm"), "Both mean creche's own decoder.")
     device: str = option("auto", checks.one_of("auto", "cpu"), "Where the model runs.")

@@ -15,7 +15,9 @@ class BackendError(Exception):
     pass
 
 
-def choose_backend(name: str, num_threads: int, block_size: int, *, exact: bool = True) -> tuple[Ops, str | None]:
+def choose_backend(
+    name: str, num_threads: int, block_size: int, *, exact: bool = True
+) -> tuple[Ops, str | None]:
     """The back end, and a warning if the operator should know that it is second best."""
     libraries = usable_libraries()
     if name == "reference" or (name == "auto" and not libraries):

@@ -48,7 +48,9 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
         levels[rows], zeros[rows] = level, zero[..., 0]
         level -= zero
         scales[rows] = (x * level).sum(-1) / level.square_().sum(-1).clamp_(min=1)
-    return Quantized(levels, (scales.view(torch.int32) & ~0xFF).view(torch.float32), zeros, bits, weight.shape[1])
+    return Quantized(
+        levels, (scales.view(torch.int32) & ~0xFF).view(torch.float32), zeros, bits, weight.shape[1]
+    )
 
 
 def round_inputs(x: Tensor) -> Tensor:

@@ -42,7 +42,9 @@ def load_model(load: Load, between_tensors: Callable[[], object] = lambda: None)
     torch.set_num_threads(1)  # OpenMP's threads would not survive the fork
     num_threads = options.num_threads or available_cores()
     try:
-        ops, warning = choose_backend(options.kernels, num_threads, options.block_size, exact=options.dtype == "float32")
+        ops, warning = choose_backend(
+            options.kernels, num_threads, options.block_size, exact=options.dtype == "float32"
+        )
     except BackendError as error:
         raise StartupError(str(error)) from error
 

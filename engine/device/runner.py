@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import islice
 
 import torch
+from torch import Tensor
 
 from creche.engine.device.backlog import Span
 from creche.engine.device.loading import LoadedModel, cache_shape
@@ -39,6 +40,8 @@ class Runner:
             *(ops.empty((max_tokens, width), torch.float32) for width in Activations.widths(config))
         )
         self._logits = ops.empty((MAX_LINES, config.vocab_size), torch.float32)
+        self._picked = ops.empty((MAX_LINES, config.hidden_size), torch.float32)
+        self._head = lru_cache(maxsize=MAX_LINES)(self._record_head)
         self._forward = lru_cache(maxsize=128)(self._record_forward)
 
     def run(self, spans: Sequence[Span]) -> list[RowResult]:
@@ -61,6 +64,10 @@ class Runner:
         return [
             _result(span, list(islice(readings, len(some)))) for span, some in zip(spans, lines, strict=True)
         ]
+
+    def logits(self, indices: list[int]) -> Tensor:
+        """Of up to MAX_LINES tokens of the last step. The next call overwrites them."""
+        return self._head(len(indices))(indices)
 
     def copy(self, copy: Copy) -> None:
         source, target = (self._cache, self._host) if copy.to_host else (self._host, self._cache)
@@ -94,12 +101,24 @@ class Runner:
         batch, activations = self._batch.first(num_tokens), self._activations.first(num_tokens)
         return self._decoder.ops.record(lambda: self._decoder.forward(batch, self._cache, activations))
 
+    def _record_head(self, num_lines: int) -> Callable[[list[int]], Tensor]:
+        """A function from the indices of that many tokens to their logits."""
+        picked, logits = self._picked[:num_lines], self._logits[:num_lines]
+        hidden, target = self._activations.hidden.numpy(), picked.numpy()
+        replay = self._decoder.ops.record(lambda: self._decoder.logits(logits, picked))
+
+        def head(indices: list[int]) -> Tensor:
+            target[:] = hidden.take(indices, axis=0)
+            replay()
+            return logits
+
+        return head
+
     def _read(self, lines: Sequence[Line]) -> list[Reading]:
         readings = []
         for first in range(0, len(lines), MAX_LINES):
             some = lines[first : first + MAX_LINES]
-            logits = self._logits[: len(some)]
-            self._decoder.logits(logits, self._activations.hidden[[line.index for line in some]])
+            logits = self.logits([line.index for line in some])
             readings += read_logits(self._decoder.ops, logits, some)
         return readings
 

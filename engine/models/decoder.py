@@ -74,7 +74,12 @@ class Decoder:
 
 
 def load_decoder(
-    config: ModelConfig, weights: Weights, ops: Ops, dtype: torch.dtype, max_length: int, bits: int | None = None
+    config: ModelConfig,
+    weights: Weights,
+    ops: Ops,
+    dtype: torch.dtype,
+    max_length: int,
+    bits: int | None = None,
 ) -> Decoder:
     """With `bits`, the layers are quantized to that many and the head to 8. The embedding stays as it is."""
     hidden, inner = config.hidden_size, config.intermediate_size
@@ -97,7 +102,9 @@ def load_decoder(
             qkv=ops.pack(coded(torch.cat(qkv))),
             output=ops.pack(coded(matrix(f"{attention}.o_proj", hidden, queries))),
             mlp_norm=norm(f"{name}.post_attention_layernorm"),
-            gate_up=ops.pack_gated(coded(matrix(f"{mlp}.gate_proj", inner)), coded(matrix(f"{mlp}.up_proj", inner))),
+            gate_up=ops.pack_gated(
+                coded(matrix(f"{mlp}.gate_proj", inner)), coded(matrix(f"{mlp}.up_proj", inner))
+            ),
             down=ops.pack(coded(matrix(f"{mlp}.down_proj", hidden, inner))),
         )
 

@@ -18,7 +18,16 @@ DTYPES = {torch.float32: Format.FLOAT, torch.bfloat16: Format.BF16, torch.float1
 def describe(matrix: Matrix) -> tuple[Tensor | int, ...]:
     """The fields of formats.h's Matrix."""
     panel_bytes = matrix.data.stride(0) * matrix.data.itemsize
-    return matrix.data, 0, 0, matrix.format, matrix.num_outputs, matrix.num_inputs, panel_bytes, matrix.group_size
+    return (
+        matrix.data,
+        0,
+        0,
+        matrix.format,
+        matrix.num_outputs,
+        matrix.num_inputs,
+        panel_bytes,
+        matrix.group_size,
+    )
 
 
 @attrs.frozen
@@ -56,7 +65,9 @@ class Packer:
             for half in range(target.shape[1]):
                 target[:whole, half] = source[:, half]
             if padding := -num_outputs % width:
-                target[whole] = functional.pad(part[whole * width :], (0, 0, 0, padding)).view(target[whole].shape)
+                target[whole] = functional.pad(part[whole * width :], (0, 0, 0, padding)).view(
+                    target[whole].shape
+                )
         return panels
 
 

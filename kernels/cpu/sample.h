@@ -1,4 +1,4 @@
-// Sampling and log-sum-exp. One thread takes each line of logits, and nothing is sorted.
+// Sampling and log-sum-exp. One thread takes each line of logits.
 #pragma once
 
 #include <algorithm>
@@ -22,55 +22,51 @@ struct Sample {
 class Line {
  public:
   Line(const float* logits, int64_t width) : logits_(logits), width_(width) {
-    Vec largest = splat(-INFINITY);
+    Vec largest = splat(-INFINITY), least = splat(INFINITY);
     Ints invalid = {};
-    for (int64_t i = 0; i < width_; i += kLanes) {
-      Vec logit = at(i);
-      largest = logit > largest ? logit : largest;
+    each([&](int64_t, Vec logit) LAMBDA {
+      largest = larger(logit, largest);
+      least = (logit < least) & (logit > -INFINITY) ? logit : least;
       invalid |= logit != logit;
-    }
-    top_ = sum_lanes(invalid ? splat(1) : Vec{}) > 0 ? NAN : max_lanes(largest);
+    });
+    top_ = any_lane(invalid) ? NAN : max_lanes(largest), bottom_ = -max_lanes(-least);
   }
 
   bool is_valid() const { return std::isfinite(top_); }
 
   double log_sum_exp() const {
-    return top_ + std::log(sum([&](int64_t i) { return exp_negative(at(i) - top_); }));
+    return top_ + std::log(sum([&](int64_t, Vec logit) LAMBDA { return exp_negative(logit - top_); }));
   }
 
   int64_t pick(const Draw& draw) const {
-    if (draw.temperature == 0) return std::find(logits_, logits_ + width_, top_) - logits_;
-    thread_local std::vector<float> buffer;
-    buffer.resize(ceil_div(width_, kLanes) * kLanes);
-    float* weights = buffer.data();
+    if (draw.temperature == 0) return first_of_the_largest();
+    float* weights = scratch<float, Line>(round_up(width_, kLanes));
     const float coldness = std::max(1 / draw.temperature, 1e-30);  // never 0, since -inf * 0 is NaN
-    for (int64_t i = 0; i < width_; i += kLanes) store(weights + i, exp_negative((at(i) - top_) * coldness));
+    each([&](int64_t i, Vec logit) LAMBDA { store(weights + i, exp_negative((logit - top_) * coldness)); });
 
-    auto count = [&](float floor) { return sum([&](int64_t i) { return at(i) >= floor ? splat(1) : Vec{}; }); };
-    auto mass = [&](float floor) { return sum([&](int64_t i) { return at(i) >= floor ? load(weights + i) : Vec{}; }); };
-    float floor = -INFINITY;
-    if (draw.top_k > 0) floor = highest_floor(floor, count, draw.top_k);
-    if (draw.top_p < 1) floor = highest_floor(floor, mass, draw.top_p * mass(floor));
+    auto one = [](int64_t) LAMBDA { return splat(1); };
+    auto weight = [&](int64_t i) LAMBDA { return load(weights + i); };
+    float floor = bottom_;
+    if (draw.top_k > 0) floor = highest_floor(floor, one, draw.top_k);
+    if (draw.top_p < 1) floor = highest_floor(floor, weight, draw.top_p * sum_from(floor, weight));
 
     const float min_p = draw.min_p;
-    auto kept = [&](int64_t i) { return (at(i) >= floor) & (load(weights + i) >= min_p) ? load(weights + i) : Vec{}; };
-    double left = draw.uniform * sum(kept);
-    int64_t last = 0;  // the last vector with any weight, in case rounding leaves a little over
-    for (int64_t i = 0; i < width_ && left >= 0; i += kLanes) {
-      if (float weight = sum_lanes(kept(i)); weight > 0) last = i, left -= weight;
-    }
-    Vec weight = kept(last);
-    int lane = kLanes - 1;
-    for (int i = kLanes - 1; i >= 0; i--) {  // walk back to where `left` went negative
-      if (weight[i] == 0) continue;
-      lane = i;
-      if ((left += weight[i]) >= 0) break;
-    }
-    return last + lane;
+    const double total = sum([&](int64_t i, Vec logit) LAMBDA {
+      const Vec kept = (logit >= floor) & (weight(i) >= min_p) ? weight(i) : Vec{};
+      store(weights + i, kept);
+      return kept;
+    });
+    return find_point(weights, draw.uniform * total);
   }
 
  private:
-  INLINE Vec at(int64_t i) const { return first_lanes(load(logits_ + i, width_ - i), width_ - i, -INFINITY); }
+  // f(i, logits) for each vector in [start, stop). The last is filled up with -inf.
+  template <class F>
+  INLINE void each(F f, int64_t start = 0, int64_t stop = INT64_MAX) const {
+    int64_t i = start;
+    for (stop = std::min(stop, width_); i + kLanes <= stop; i += kLanes) f(i, load(logits_ + i));
+    if (i < stop) f(i, first_lanes(load(logits_ + i, stop - i), stop - i, -INFINITY));
+  }
 
   // Short runs in floats, and their total in a double.
   template <class Term>
@@ -78,29 +74,70 @@ class Line {
     double total = 0;
     for (int64_t start = 0; start < width_; start += 32 * kLanes) {
       Vec some = {};
-      for (int64_t i = start; i < std::min(start + 32 * kLanes, width_); i += kLanes) some += term(i);
+      each([&](int64_t i, Vec logit) LAMBDA { some += term(i, logit); }, start, start + 32 * kLanes);
       total += sum_lanes(some);
     }
     return total;
   }
 
-  // The highest floor, from `lowest` up, at which `measure` still reaches `goal`. It bisects the floats'
-  // bit patterns, so it lands exactly on a logit.
   template <class Measure>
-  float highest_floor(float lowest, Measure measure, double goal) const {
-    auto flip = [](int32_t bits) { return bits < 0 ? INT32_MIN - bits : bits; };  // to and from signed order
-    auto as_float = [&](int64_t key) { int32_t bits = flip(key); return read<float>(&bits); };
-    int64_t low = flip(read<int32_t>(&lowest)), high = flip(read<int32_t>(&top_));
-    while (low < high) {
-      int64_t middle = low + (high - low + 1) / 2;
-      measure(as_float(middle)) >= goal ? low = middle : high = middle - 1;
+  double sum_from(float floor, Measure measure) const {
+    return sum([&](int64_t i, Vec logit) LAMBDA { return logit >= floor ? measure(i) : Vec{}; });
+  }
+
+  int64_t first_of_the_largest() const {
+    int64_t i = 0;
+    while (i + kLanes <= width_ && !any_lane(load(logits_ + i) == top_)) i += kLanes;
+    return std::find(logits_ + i, logits_ + width_, top_) - logits_;
+  }
+
+  // The highest logit, from `low` up, at which the measure of those at or above it still reaches `goal`.
+  // Bisection narrows it down to a few, and only those are sorted.
+  template <class Measure>
+  float highest_floor(float low, Measure measure, double goal) const {
+    float high = INFINITY;
+    double above = 0;  // the measure from `high` up, which falls short
+    for (int round = 0; round < 8; round++) {
+      const float middle = std::max(low, low / 2 + std::min(high, top_) / 2);
+      if (const double found = sum_from(middle, measure); found >= goal) {
+        low = middle;
+      } else {
+        high = middle, above = found;
+      }
     }
-    return as_float(low);
+    std::vector<std::pair<float, float>> few;
+    each([&](int64_t i, Vec logit) LAMBDA {
+      const Ints inside = (logit >= low) & (logit < high);
+      if (!any_lane(inside)) return;
+      for (int lane = 0; lane < kLanes; lane++) {
+        if (inside[lane]) few.emplace_back(logit[lane], measure(i)[lane]);
+      }
+    });
+    std::sort(few.rbegin(), few.rend());
+    for (auto [logit, share] : few) {
+      if ((above += share) >= goal) return logit;
+    }
+    return low;
+  }
+
+  // The token whose weight covers `point`, or the last with any weight if rounding leaves a little over.
+  int64_t find_point(const float* weights, double point) const {
+    int64_t last = 0;
+    for (int64_t i = 0; i < width_ && point >= 0; i += kLanes) {
+      if (const float weight = sum_lanes(load(weights + i)); weight > 0) last = i, point -= weight;
+    }
+    int64_t token = last;
+    for (int64_t i = last + kLanes - 1; i >= last; i--) {  // walk back to where `point` went negative
+      if (weights[i] == 0) continue;
+      token = i;
+      if ((point += weights[i]) >= 0) break;
+    }
+    return token;
   }
 
   const float* logits_;
   int64_t width_;
-  float top_;
+  float top_, bottom_;  // the largest logit, and the least that is finite
 };
 
 inline void sample(const Sample& op) {

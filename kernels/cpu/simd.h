@@ -13,7 +13,11 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define LAMBDA __attribute__((always_inline))
+#if defined(CRECHE_SHAPE_OF_AVX512)
+#define UNROLL  // it would only take longer to compile
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 #if defined(CRECHE_SHAPE_OF_AVX512)  // AVX-512's tiles in any instructions, to test them on any machine
 constexpr int kLanes = 16, kRegisters = 32;
@@ -161,6 +165,14 @@ INLINE float fold_lanes(Vec v, F f) {
 INLINE float sum_lanes(Vec v) { return fold_lanes(v, [](Vec a, Vec b) LAMBDA { return a + b; }); }
 
 INLINE float max_lanes(Vec v) { return fold_lanes(v, [](Vec a, Vec b) LAMBDA { return larger(a, b); }); }
+
+INLINE bool any_lane(Ints mask) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_movemask_ps((Vec)mask);
+#else
+  return max_lanes(mask ? splat(1) : Vec{}) > 0;
+#endif
+}
 
 constexpr float kRounder = 0x1.8p23f;  // adding it rounds to an integer, left in the low bits
 

@@ -1,6 +1,6 @@
 """One streamed completion, timed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 import httpx
@@ -50,6 +50,7 @@ class _Chunk:
 class Client:
     http: httpx.AsyncClient
     model: str
+    sampling: Mapping[str, float] = attrs.Factory(lambda: {"temperature": 0})
 
     async def complete(
         self, prompt: Sequence[int], max_tokens: int, *, priority: int = 0, timing: Timing | None = None
@@ -60,7 +61,7 @@ class Client:
             "model": self.model,
             "prompt": prompt,
             "max_tokens": max_tokens,
-            "temperature": 0,
+            **self.sampling,
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},

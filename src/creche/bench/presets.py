@@ -38,12 +38,18 @@ async def prefill(client: Client) -> Run:
 
 
 async def batch32(client: Client) -> Run:
-    return await _together(client, [fresh(64) for _ in range(32)], 64)
+    return await together(client, [fresh(64) for _ in range(32)], 64)
 
 
 async def shared16(client: Client) -> Run:
     prefix = fresh(768)
-    return await _together(client, [prefix + fresh(16) for _ in range(16)], 32)
+    return await together(client, [prefix + fresh(16) for _ in range(16)], 32)
+
+
+async def long(client: Client) -> Run:
+    """The decode rate at 4,096 tokens of context. The prompt is always the same, so that it may be cached."""
+    timing = await client.complete(random.Random(0).choices(TOKEN_IDS, k=4096), 48)
+    return Run(timing.decode_rate, [timing])
 
 
 async def priority(client: Client) -> Run:
@@ -69,7 +75,7 @@ async def priority(client: Client) -> Run:
     return Run(urgent.decode_rate, [urgent], details)
 
 
-async def _together(client: Client, prompts: Sequence[list[int]], max_tokens: int) -> Run:
+async def together(client: Client, prompts: Sequence[list[int]], max_tokens: int) -> Run:
     """Output tokens a second, from the first request sent to the last token received."""
     timings = [Timing() for _ in prompts]
     async with trio.open_nursery() as nursery:
@@ -80,5 +86,5 @@ async def _together(client: Client, prompts: Sequence[list[int]], max_tokens: in
 
 
 PRESETS: dict[str, Callable[[Client], Awaitable[Run]]] = {
-    preset.__name__: preset for preset in (single, prefill, batch32, shared16, priority)
+    preset.__name__: preset for preset in (single, prefill, batch32, shared16, long, priority)
 }

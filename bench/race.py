@@ -1,0 +1,129 @@
+"""Race creche against llama.cpp, vLLM and the machine's limits: python bench/race.py [MODEL]...
+
+It installs and starts every server itself. In each round they take turns at a preset, with the others frozen,
+and the limits are measured just before creche's turn. A ratio is taken within a round, and shown as the
+median and the range of the rounds. A peer that is under half as fast as the other runs only once.
+"""
+
+import json
+import signal
+from contextlib import AsyncExitStack
+from pathlib import Path
+from statistics import median
+
+import click
+import trio
+from compare import spread
+from limits import open_probe
+from peers import creche_command, folder_of, llama_command, vllm_command
+from servers import open_server
+
+from creche.bench.presets import PRESETS
+from creche.engine.models.config import read_model_config
+
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+QUANTIZED = {"int8": "Q8_0", "int4": "Q4_0"}
+COLUMNS = ("creche", "llama.cpp", "vLLM", "limit")
+
+
+async def start(stack, command):
+    server = await stack.enter_async_context(open_server(command))
+    server.signal(signal.SIGSTOP)
+    return server
+
+
+async def heat(servers, preset, num_rounds, probe=None):
+    """Tokens a second in each round, by column."""
+    rates = {name: [] for name in servers} | ({"limit": []} if probe else {})
+    for _ in range(num_rounds * (3 if preset in ("single", "prefill", "long") else 1)):  # short, and noisier
+        if probe:
+            rates["limit"].append(probe().tokens_per_s(preset))
+        for name, server in servers.items():
+            rates[name].append(await server.turn(PRESETS[preset]))
+        best = max(median(rates[name]) for name in servers if name != "creche")
+        servers = {name: s for name, s in servers.items() if name == "creche" or median(rates[name]) > best / 2}
+    return rates
+
+
+async def race(model, weights, num_rounds, vllm_dtype, report):
+    if "16-bit" in weights:
+        async with AsyncExitStack() as stack:
+            probe = stack.enter_context(open_probe(read_model_config(Path(folder_of(model)))))
+            servers = {
+                "creche": await start(stack, creche_command(model)),
+                "llama.cpp": await start(stack, llama_command(model, "f16")),
+                "vLLM": await start(stack, vllm_command(model, vllm_dtype)),
+            }
+            starts = ", ".join(f"{name} {server.start_s:.1f} s" for name, server in servers.items())
+            click.echo(
+                f"Started: {starts}. {probe().bytes_per_s / 1e9:.0f} GB/s, {probe().flops / 1e9:.0f} GFLOP/s",
+                err=True,
+            )
+            for preset in ("single", "prefill", "batch32", "shared16"):
+                report(model, "16-bit", preset, await heat(servers, preset, num_rounds, probe))
+            servers["llama.cpp"] = await start(
+                stack, llama_command(model, "f16", num_slots=1, slot_length=8192)
+            )
+            report(model, "16-bit", "long", await heat(servers, "long", num_rounds, probe))
+    for ours in (name for name in QUANTIZED if name in weights):
+        async with AsyncExitStack() as stack:
+            servers = {
+                "creche": await start(stack, creche_command(model, "--quantization", ours)),
+                "llama.cpp": await start(stack, llama_command(model, QUANTIZED[ours])),
+            }
+            for preset in ("single", "batch32"):
+                report(model, ours, preset, await heat(servers, preset, num_rounds))
+
+
+def ratios(rates, name):
+    return [ours / theirs for ours, theirs in zip(rates["creche"], rates.get(name, ()), strict=False)]
+
+
+def better_peer(rates):
+    return max((name for name in ("llama.cpp", "vLLM") if name in rates), key=lambda name: median(rates[name]))
+
+
+@click.command(help=__doc__)
+@click.argument("models", nargs=-1)
+@click.option(
+    "--weights", type=click.Choice(["16-bit", *QUANTIZED]), multiple=True, default=["16-bit", *QUANTIZED]
+)
+@click.option("--rounds", type=click.IntRange(1), default=3, help="Three times as many for the short presets.")
+@click.option("--vllm-dtype", default="float32", help="bfloat16 is faster on a CPU with bf16 instructions.")
+@click.option(
+    "--json", "json_path", type=click.Path(path_type=Path), help="Write every round here, for chart.py."
+)
+def main(models, weights, rounds, vllm_dtype, json_path):
+    results = []
+
+    def report(model, weights, preset, rates):
+        cells = [f"{median(rates[name]):.0f}" if name in rates else "" for name in COLUMNS]
+        over_limit = spread(ratios(rates, "limit"), 2) if "limit" in rates else ""
+        row = [
+            Path(model).name,
+            weights,
+            preset,
+            *cells,
+            spread(ratios(rates, better_peer(rates)), 2),
+            over_limit,
+        ]
+        click.echo(f"| {' | '.join(row)} |")
+        results.append({"model": Path(model).name, "weights": weights, "preset": preset, "rates": rates})
+        if json_path:
+            json_path.write_text(json.dumps(results))
+
+    click.echo(f"| model | weights | preset | {' | '.join(COLUMNS)} | creche / better peer | creche / limit |")
+    click.echo("|---" * 9 + "|")
+    for model in models or MODELS:
+        trio.run(
+            race,
+            str(Path(model).resolve()) if Path(model).is_dir() else model,
+            weights,
+            rounds,
+            vllm_dtype,
+            report,
+        )
+
+
+if __name__ == "__main__":
+    main()
