@@ -66,7 +66,7 @@ def head_weights(config):
 
 @contextmanager
 def open_probe(config):
-    """A function that measures the limits now. It reads as many bytes as the model has, so caches count alike."""
+    """A function that measures the limits now. It reads as much as the model does, so caches count alike."""
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "limits"), Path(__file__).with_suffix(".cpp")
         subprocess.run(

@@ -13,9 +13,7 @@ from race import MODELS
 from servers import open_server
 
 from creche.bench.presets import fresh, single, together
-from creche.engine.models.config import read_model_config
-
-MIB = 2**20
+from creche.engine.models.recognition import read_model_config
 
 
 async def step_seconds(client):
@@ -70,9 +68,7 @@ async def crowd(server, count, block_bytes):
         run = await streams(server.client, count)
         nursery.cancel_scope.cancel()
     resident, kv = map(max, zip(*samples, strict=True))
-    print(
-        f"{count} clients: {run.tokens_per_s:.0f} tokens/s, {resident / MIB:.0f} MiB resident, {kv / MIB:.0f} MiB of KV"
-    )
+    print(f"{count} clients: {run.tokens_per_s:.0f} tokens/s, {resident >> 20} MiB resident, {kv >> 20} of KV")
 
 
 async def main(model=MODELS[0], *flags):
@@ -81,15 +77,13 @@ async def main(model=MODELS[0], *flags):
     async with open_server(creche_command(model, *flags)) as server:
         client = server.client
         print(f"Cold start to the first answer: {server.start_s:.1f} s")
-        print(
-            f"Idle: {await idle_share(server):.1%} of a core, {(await memory(server, block_bytes))[0] / MIB:.0f} MiB resident"
-        )
+        resident, _ = await memory(server, block_bytes)
+        print(f"Idle: {await idle_share(server):.1%} of a core, {resident >> 20} MiB resident")
         for count in (32, 320):
             await crowd(server, count, block_bytes)
         for count in (1, 32):
-            print(
-                f"Outside the step, {count} streams: {median([await outside_steps(client, count) for _ in range(3)]):.1%}"
-            )
+            shares = [await outside_steps(client, count) for _ in range(3)]
+            print(f"Outside the step, {count} streams: {median(shares):.1%}")
         print(f"top-p over greedy, %, 1 stream: {await top_p_cost(client, single, 15)}")
         print(f"top-p over greedy, %, 32 streams: {await top_p_cost(client, lambda c: streams(c, 32, 24), 9)}")
 

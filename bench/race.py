@@ -19,7 +19,7 @@ from peers import creche_command, folder_of, llama_command, vllm_command
 from servers import open_server
 
 from creche.bench.presets import PRESETS
-from creche.engine.models.config import read_model_config
+from creche.engine.models.recognition import read_model_config
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 QUANTIZED = {"int8": "Q8_0", "int4": "Q4_0"}
@@ -95,6 +95,7 @@ def better_peer(rates):
 )
 def main(models, weights, rounds, vllm_dtype, json_path):
     results = []
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or frozen servers would be left behind
 
     def report(model, weights, preset, rates):
         cells = [f"{median(rates[name]):.0f}" if name in rates else "" for name in COLUMNS]

@@ -7,6 +7,8 @@ import attrs
 from creche.engine import checks
 from creche.engine.errors import StartupError
 
+PACKINGS = ("awq", "awq_marlin", "gptq", "gptq_marlin", "marlin", "moe_wna16", "compressed-tensors")
+
 
 def option(default: Any, check: checks.Check, help: str, *, env: str | None = None) -> Any:
     """`env` names a variable that the command line falls back on."""
@@ -41,7 +43,9 @@ class Options(OptionGroup):
         None, checks.text(4096), "Where to keep hub models, instead of the Hugging Face cache."
     )
     tokenizer: str | None = option(None, checks.text(4096), "A hub name or folder to take the tokenizer from.")
-    trust_remote_code: bool = option(False, checks.BOOLEAN, "Let the checkpoint's own tokenizer code run.")
+    trust_remote_code: bool = option(
+        False, checks.BOOLEAN, "Let the checkpoint's own model and tokenizer code run."
+    )
     chat_template: str | None = option(None, checks.text(1 << 20), "A Jinja chat template, or a file of one.")
     hf_overrides: dict[str, Any] | None = option(
         None,
@@ -58,10 +62,15 @@ class Options(OptionGroup):
     )
     quantization: str | None = option(
         None,
-        checks.one_of("int8", "int4", "none", "None"),
-        "`int8` and `int4` quantize the weights as they load, and multiply in integers.",
+        checks.one_of("int8", "int4", *PACKINGS, "none", "None"),
+        "`int8` and `int4` quantize the weights as they load, and multiply in integers. A quantized "
+        "checkpoint is recognized without this flag, which then only has to agree.",
     )
-    model_impl: str = option("auto", checks.one_of("auto", "vllm"), "Both mean creche's own decoder.")
+    model_impl: str = option(
+        "auto",
+        checks.one_of("auto", "vllm", "transformers"),
+        "`vllm` is creche's own decoder. `auto` uses it if it can, and else the model's code in transformers.",
+    )
     device: str = option("auto", checks.one_of("auto", "cpu"), "Where the model runs.")
     dtype: str = option(
         "auto",
@@ -170,10 +179,18 @@ class Options(OptionGroup):
     )
     disable_log_stats: bool = option(False, checks.BOOLEAN, "Do not log statistics every 10 s while busy.")
 
+    def idle_flags(self) -> list[str]:
+        """Those that were set and make no difference."""
+        idle = ["gpu_memory_utilization", "enforce_eager", "distributed_executor_backend"]
+        return [flag(name) for name in idle if getattr(self, name)]
+
     def notices(self) -> list[str]:
-        """A line for each option that was set and makes no difference."""
-        idle = ("gpu_memory_utilization", "enforce_eager", "distributed_executor_backend")
-        return [f"{flag(name)} has no effect on one CPU worker" for name in idle if getattr(self, name)]
+        return [f"{name} has no effect on one CPU worker" for name in self.idle_flags()]
+
+    @property
+    def bits(self) -> int | None:
+        """What the weights are quantized to as they load."""
+        return {"int8": 8, "int4": 4}.get(self.quantization or "")
 
     @property
     def depth(self) -> int:

@@ -15,6 +15,7 @@ from creche.engine.api import CheckGrammar, Engine, Offload
 from creche.engine.device.actor import DeviceActor, DeviceRestarts
 from creche.engine.device.process import LOADER_COMMAND, Workers
 from creche.engine.device.protocol import DeviceLostError, OpenDevice
+from creche.engine.device.sizing import size_up
 from creche.engine.device.wire import Load
 from creche.engine.errors import StartupError
 from creche.engine.grammars.checker import Checker
@@ -78,10 +79,7 @@ async def open_parts(
         log.info("%s", notice)
     checkpoint = await in_thread(find_checkpoint, model, options)
     config = checkpoint.config
-    if (options.max_model_len or 0) > config.context_length:
-        raise StartupError(
-            f"--max-model-len is {options.max_model_len} but the model's context is {config.context_length}"
-        )
+    await in_thread(size_up, config, options)  # refuses what it can before any process starts
     eos_token_ids = tuple(
         sorted({t for t in checkpoint.generation.eos_token_ids if 0 <= t < config.vocab_size})
     )

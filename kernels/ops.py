@@ -25,6 +25,29 @@ class Matrix:
     num_inputs: int
     format: int = 0  # the back end's own number for the layout
     group_size: int = 0  # of quantized weights
+    bias: Tensor | None = None
+    order: Tensor | None = None  # see Quantized
+
+
+@attrs.frozen(eq=False)
+class Experts:
+    """MLPs of one size, of which each token takes the `num_active` that it scores highest."""
+
+    gate_ups: tuple[Matrix, ...]
+    downs: tuple[Matrix, ...]
+    num_active: int
+    normalize: bool  # whether the softmax that weighs them is over those alone, or over all
+    table: Tensor | None = None  # the back end's own index of the matrices
+
+
+@attrs.frozen
+class Attention:
+    window: int = 0  # the positions that a token sees, its own included; 0 is all
+    scale: float | None = None  # of the scores; by default head_dim ** -0.5
+    soft_cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is none
+
+
+CAUSAL = Attention()
 
 
 @attrs.frozen(eq=False)
@@ -65,9 +88,12 @@ class Ops(Protocol):
     def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type in which a weight of `dtype` is kept."""
 
-    def pack(self, weight: Weight) -> Matrix: ...
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix: ...
 
-    def pack_gated(self, gate: Weight, up: Weight) -> Matrix: ...
+    def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> Matrix:
+        """The two are stored alike. `bias` is the gate's and then the up's."""
+
+    def pack_experts(self, experts: Experts) -> Experts: ...
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         """A function that does what `calls` does, which is to call ops on tensors that stay in place."""
@@ -76,8 +102,11 @@ class Ops(Protocol):
 
     def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None: ...
 
+    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+        """RMS-norm each of the first heads of each token, in place. weights: [those heads, head_dim]"""
+
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        """out = x @ matrix.T"""
+        """out = x @ matrix.T. Every product adds the matrix's bias, if it has one."""
 
     def add_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         """out += x @ matrix.T"""
@@ -85,15 +114,18 @@ class Ops(Protocol):
     def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         """out = silu(x @ gate.T) * (x @ up.T)"""
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: Tensor, batch: Batch) -> None:
+    def add_experts(self, out: Tensor, x: Tensor, scores: Tensor, experts: Experts) -> None:
+        """out += the weighted sum of each token's experts. scores: [tokens, experts]"""
+
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch) -> None:
         """Rotate the queries and keys in place, and write the keys and values to the cache.
 
         qkv: [tokens, (heads + 2 * kv_heads) * head_dim]
-        rotations: [positions, head_dim], cosines and then sines
+        rotations: [positions, head_dim], cosines and then sines; with none, nothing is rotated
         cache: [2, blocks, kv_heads, block_size, head_dim]; the back end may reorder the last two axes
         """
 
-    def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch) -> None:
+    def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, rule: Attention = CAUSAL) -> None:
         """Causal attention of each token over its row's cache. out: [tokens, heads * head_dim]"""
 
     def log_normalizers(self, logits: Tensor) -> list[float]:

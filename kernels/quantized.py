@@ -11,13 +11,15 @@ CHUNK_VALUES = 1 << 16  # quantized at a time, so that every pass finds them in 
 
 @attrs.frozen(eq=False)
 class Quantized:
-    """A weight is (level - zero) * scale. Products round their input to 8 bits, in the same groups."""
+    """A weight is (level - zero) * scale."""
 
     levels: Tensor  # uint8 [outputs, groups, group_size]; the last group may run past `num_inputs`
     scales: Tensor  # fp32 [outputs, groups], of which a back end need keep only 16 significant bits
     zeros: Tensor  # uint8 [outputs, groups]
     bits: int
     num_inputs: int
+    rounds_inputs: bool = True  # to 8 bits, in the same groups of 32; if not, there are 4 bits and whole words
+    order: Tensor | None = None  # int32: the input that each column multiplies, if they are not in order
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -29,12 +31,18 @@ class Quantized:
 
     def widen(self) -> Tensor:
         weights = (self.levels.float() - self.zeros[..., None]) * self.scales[..., None]
-        return weights.flatten(1)[:, : self.num_inputs]
+        weights = weights.flatten(1)[:, : self.num_inputs]
+        return weights if self.order is None else weights[:, self.order.argsort()]
+
+    def is_stored_like(self, other: "Quantized") -> bool:
+        if self.order is None or other.order is None:
+            return self.order is other.order and self.group_size == other.group_size
+        return self.order.equal(other.order) and self.group_size == other.group_size
 
 
 def quantize(weight: Tensor, bits: int) -> Quantized:
     """Each group's levels span its own range. Its scale is then refitted to them by least squares."""
-    groups = _groups(weight)
+    groups = in_groups(weight)
     top = 2**bits - 1
     levels = torch.empty(groups.shape, dtype=torch.uint8)
     scales, zeros = torch.empty(groups.shape[:2]), torch.empty(groups.shape[:2], dtype=torch.uint8)
@@ -55,12 +63,13 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
 
 def round_inputs(x: Tensor) -> Tensor:
     """What a product on integers takes `x` to be."""
-    groups = _groups(x)
+    groups = in_groups(x)
     scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
     return ((groups * (1 / scales)).round() * scales).flatten(1)[:, : x.shape[1]]
 
 
-def _groups(x: Tensor) -> Tensor:
-    if padding := -x.shape[1] % GROUP_SIZE:
+def in_groups(x: Tensor, size: int = GROUP_SIZE) -> Tensor:
+    """From [rows, inputs] to [rows, groups, size], padded with zeros."""
+    if padding := -x.shape[1] % size:
         x = functional.pad(x, (0, padding))
-    return x.unflatten(1, (-1, GROUP_SIZE))
+    return x.reshape(len(x), -1, size)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from creche.kernels.ops import Batch, Draw, Matrix, Weight
+from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, Matrix, Weight
 from creche.kernels.quantized import Quantized, round_inputs
 
 ROUNDS_INPUTS = 1
@@ -31,14 +31,18 @@ class ReferenceOps:
     def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32  # torch's 16-bit products are very slow on most CPUs
 
-    def pack(self, weight: Weight) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        bias = None if bias is None else bias.to(torch.float32, copy=True)
         if isinstance(weight, Quantized):
-            return Matrix(weight.widen(), *weight.shape, ROUNDS_INPUTS)
-        return Matrix(weight.to(torch.float32, copy=True), weight.shape[0], weight.shape[1])
+            return Matrix(weight.widen(), *weight.shape, ROUNDS_INPUTS * weight.rounds_inputs, bias=bias)
+        return Matrix(weight.to(torch.float32, copy=True), weight.shape[0], weight.shape[1], bias=bias)
 
-    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
-        first = self.pack(gate)
+    def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> Matrix:
+        first = self.pack(gate, bias)
         return attrs.evolve(first, data=torch.cat([first.data, self.pack(up).data]))
+
+    def pack_experts(self, experts: Experts) -> Experts:
+        return experts
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         return calls
@@ -48,6 +52,10 @@ class ReferenceOps:
 
     def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
         out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight)
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+        heads = qkv.view(len(qkv), -1, weights.shape[1])[:, : len(weights)]
+        self.rms_norm(heads, heads, weights, eps)
 
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         out.copy_(_product(x, matrix))
@@ -59,30 +67,43 @@ class ReferenceOps:
         gate, up = _product(x, matrix).chunk(2, dim=-1)
         out.copy_(functional.silu(gate) * up)
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: Tensor, batch: Batch) -> None:
+    def add_experts(self, out: Tensor, x: Tensor, scores: Tensor, experts: Experts) -> None:
+        weights, chosen = scores.softmax(-1).topk(experts.num_active)
+        if experts.normalize:
+            weights /= weights.sum(-1, keepdim=True)
+        for index, (gate_up, down) in enumerate(zip(experts.gate_ups, experts.downs, strict=True)):
+            rows, ranks = torch.where(chosen == index)
+            if len(rows):
+                gated = torch.empty(len(rows), gate_up.num_outputs)
+                self.gated_linear(gated, x[rows], gate_up)
+                out[rows] += weights[rows, ranks, None] * _product(gated, down)
+
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch) -> None:
         _, _, num_kv_heads, block_size, head_dim = cache.shape
         heads = qkv.view(len(qkv), -1, head_dim)
-        cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
-        low, high = heads[:, :-num_kv_heads].chunk(2, dim=-1)
-        heads[:, :-num_kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        if rotations is not None:
+            cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
+            low, high = heads[:, :-num_kv_heads].chunk(2, dim=-1)
+            heads[:, :-num_kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
         blocks = batch.tables[batch.table_starts + batch.positions // block_size]
         offsets = batch.positions % block_size
         cache[0][blocks, :, offsets] = heads[:, -2 * num_kv_heads : -num_kv_heads].to(cache.dtype)
         cache[1][blocks, :, offsets] = heads[:, -num_kv_heads:].to(cache.dtype)
 
-    def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch) -> None:
+    def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, rule: Attention = CAUSAL) -> None:
         block_size, head_dim = cache.shape[-2:]
         table_starts, counts = batch.table_starts.unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call]
         first = 0
         for table_start, count in zip(table_starts.tolist(), counts.tolist(), strict=True):
             row = slice(first, first + count)
             first += count
-            context = torch.arange(int(batch.positions[row][-1]) + 1)
+            stop = int(batch.positions[row][-1]) + 1
+            context = torch.arange(max(stop - count + 1 - rule.window, 0) if rule.window else 0, stop)
             blocks = batch.tables[table_start + context // block_size]
             keys, values = (half[blocks, :, context % block_size].float().transpose(0, 1) for half in cache)
             queries = qkv[row, : out.shape[1]].view(count, -1, head_dim).transpose(0, 1)
-            out[row] = _attend(queries, keys, values).transpose(0, 1).flatten(1)
+            out[row] = _attend(queries, keys, values, rule).transpose(0, 1).flatten(1)
 
     def log_normalizers(self, logits: Tensor) -> list[float]:
         return logits.logsumexp(-1).tolist()
@@ -92,20 +113,26 @@ class ReferenceOps:
 
 
 def _product(x: Tensor, matrix: Matrix) -> Tensor:
-    return (round_inputs(x) if matrix.format == ROUNDS_INPUTS else x) @ matrix.data.T
+    return functional.linear(round_inputs(x) if matrix.format == ROUNDS_INPUTS else x, matrix.data, matrix.bias)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, rule: Attention) -> Tensor:
     """Each is [heads, positions, head_dim], and the queries are those of the last positions."""
     count, length = queries.shape[1], keys.shape[1]
+    window = rule.window or length
     if count > 1 and not (keys.isfinite().all() and values.isfinite().all()):
         # A mask does not hide NaN, which would spread back to the tokens before it.
-        ends = enumerate(range(length - count + 1, length + 1))
-        return torch.cat([_attend(queries[:, [i]], keys[:, :end], values[:, :end]) for i, end in ends], dim=1)
-    visible = torch.ones(count, length, dtype=torch.bool).tril(length - count)
-    return functional.scaled_dot_product_attention(
-        queries[None], keys[None], values[None], visible, enable_gqa=True
-    )[0]
+        seen = [slice(max(end - window, 0), end) for end in range(length - count + 1, length + 1)]
+        return torch.cat(
+            [_attend(queries[:, [i]], keys[:, s], values[:, s], rule) for i, s in enumerate(seen)], 1
+        )
+    visible = torch.ones(count, length, dtype=torch.bool).tril(length - count).triu(length - count - window + 1)
+    grouped = queries.reshape(len(keys), -1, count, queries.shape[2])
+    scores = grouped @ keys[:, None].mT * (rule.scale or queries.shape[2] ** -0.5)
+    if rule.soft_cap:
+        scores = (scores / rule.soft_cap).tanh() * rule.soft_cap
+    attended: Tensor = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ values[:, None]
+    return attended.flatten(0, 1)
 
 
 def _sample(logits: Tensor, draw: Draw) -> int | None:

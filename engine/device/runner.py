@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from creche.engine.device.backlog import Span
-from creche.engine.device.loading import LoadedModel, cache_shape
+from creche.engine.device.loading import LoadedModel
 from creche.engine.device.protocol import Copy, DeviceInfo, Logprob, Opening, Recipe, Row, RowResult, Speed
 from creche.engine.device.sampler import Line, Reading, lines_of, read_logits
+from creche.engine.device.sizing import cache_shape
 from creche.engine.models.decoder import Activations
 from creche.kernels.ops import Batch
 
@@ -30,17 +31,15 @@ class Runner:
         self._cache = ops.empty(cache_shape(config, model.num_blocks, options.block_size), model.kv_dtype)
         self._host = ops.empty(cache_shape(config, model.num_host_blocks, options.block_size), model.kv_dtype)
         max_tokens = options.max_num_batched_tokens
-        table_size = options.num_slots * -(-len(decoder.rotations) // options.block_size)
+        table_size = options.num_slots * -(-decoder.max_length // options.block_size)
         inputs = [
             torch.empty(size, dtype=torch.int32) for size in (max_tokens, max_tokens, max_tokens, table_size)
         ]
         self._batch = Batch(*inputs)
         self._inputs = [tensor.numpy() for tensor in inputs]  # numpy fills them from lists far faster
-        self._activations = Activations(
-            *(ops.empty((max_tokens, width), torch.float32) for width in Activations.widths(config))
-        )
+        self._activations = Activations.empty(config, ops, max_tokens)
         self._logits = ops.empty((MAX_LINES, config.vocab_size), torch.float32)
-        self._picked = ops.empty((MAX_LINES, config.hidden_size), torch.float32)
+        self._picked = Activations.empty(config, ops, MAX_LINES)
         self._head = lru_cache(maxsize=MAX_LINES)(self._record_head)
         self._forward = lru_cache(maxsize=128)(self._record_forward)
 
@@ -81,7 +80,7 @@ class Runner:
         sample_cost = config.vocab_size * config.hidden_size / per_token
         context_cost = 2 * config.num_layers * config.num_heads * config.head_dim / per_token
 
-        size = min(16, options.block_size, options.max_num_batched_tokens, len(self._decoder.rotations))
+        size = min(16, options.block_size, options.max_num_batched_tokens, self._decoder.max_length)
         one_s, many_s = (min(self._time_step(n) for _ in range(2)) for n in (1, size))
         token_s = max((many_s - one_s) / size, many_s / size / 8)
         speed = Speed(max(one_s - token_s, one_s / 8), token_s, context_cost, sample_cost)
@@ -99,13 +98,13 @@ class Runner:
 
     def _record_forward(self, num_tokens: int) -> Callable[[], None]:
         batch, activations = self._batch.first(num_tokens), self._activations.first(num_tokens)
-        return self._decoder.ops.record(lambda: self._decoder.forward(batch, self._cache, activations))
+        return self._decoder.record(lambda: self._decoder.forward(batch, self._cache, activations))
 
     def _record_head(self, num_lines: int) -> Callable[[list[int]], Tensor]:
         """A function from the indices of that many tokens to their logits."""
-        picked, logits = self._picked[:num_lines], self._logits[:num_lines]
-        hidden, target = self._activations.hidden.numpy(), picked.numpy()
-        replay = self._decoder.ops.record(lambda: self._decoder.logits(logits, picked))
+        picked, logits = self._picked.first(num_lines), self._logits[:num_lines]
+        hidden, target = self._activations.hidden.numpy(), picked.hidden.numpy()
+        replay = self._decoder.record(lambda: self._decoder.logits(logits, picked))
 
         def head(indices: list[int]) -> Tensor:
             target[:] = hidden.take(indices, axis=0)

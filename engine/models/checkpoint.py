@@ -11,8 +11,8 @@ from creche.engine.models.config import (
     ModelConfig,
     read_generation_config,
     read_json,
-    read_model_config,
 )
+from creche.engine.models.recognition import read_model_config
 from creche.engine.options import Options
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
@@ -35,7 +35,7 @@ class _Index:
 def find_checkpoint(model: str, options: Options) -> Checkpoint:
     """Blocks while it downloads. A model that cannot run is refused before its weights are fetched."""
     folder, on_hub = _find_folder(model, options)
-    config = read_model_config(folder, options.hf_overrides)
+    config = read_model_config(folder, options.hf_overrides, options)
     generation = read_generation_config(folder, options.generation_config, options.hf_overrides)
     other = options.tokenizer not in (None, model)
     tokenizer_folder = (
@@ -54,7 +54,10 @@ def find_checkpoint(model: str, options: Options) -> Checkpoint:
         )  # a snapshot is named by its commit
     for name in names:
         if not (folder / name).is_file():
-            raise StartupError(f"{model} has no {name}: creche reads weights from safetensors files only")
+            raise StartupError(
+                f"{model} has no {name}: creche reads weights from safetensors files only, "
+                "since a pickle can run code. Use a revision that has them, or convert it"
+            )
     return Checkpoint(folder, tokenizer_folder, config, generation, tuple(folder / name for name in names))
 
 

@@ -1,8 +1,9 @@
 """What a checkpoint's JSON files say about the model. Read without torch, so that mistakes show at once."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import attrs
 import msgspec
@@ -11,6 +12,7 @@ from creche.engine.errors import StartupError, first_line
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
+Method = Literal["awq", "gptq", "gptq_v2", "compressed-tensors"]
 Parsed = TypeVar("Parsed")
 
 
@@ -20,9 +22,47 @@ class Rope:
     type: str | None = None  # the older name of `rope_type`
     rope_theta: Positive | None = None
     factor: Positive = 1.0
-    low_freq_factor: Positive = 1.0
+    low_freq_factor: Positive = 1.0  # these two are llama3's
     high_freq_factor: Positive = 4.0
-    original_max_position_embeddings: Size = 8192
+    original_max_position_embeddings: Size | None = None
+    partial_rotary_factor: float | None = None
+    beta_fast: Positive | None = None  # the rest are YaRN's
+    beta_slow: Positive | None = None
+    attention_factor: Positive | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+
+
+@attrs.frozen
+class Mixture:
+    num_experts: int
+    num_active: int
+    size: int  # of an expert's inner layer
+    normalize: bool
+    layers: tuple[int, ...]  # those that have experts; the others have one MLP
+
+
+@attrs.frozen
+class Packing:
+    """How a checkpoint stores its 4-bit weights."""
+
+    method: Method
+    group_size: int | None  # None is a whole row
+    ignored: tuple[str, ...] = ()  # patterns that find the modules it left alone
+
+    def covers(self, module: str) -> bool:
+        """As far as the config tells. The checkpoint's tensors have the last word."""
+        return not any(re.search(pattern, module) for pattern in self.ignored)
+
+
+@attrs.frozen
+class Foreign:
+    """A model that runs on transformers' own code."""
+
+    folder: str
+    num_linear_weights: int  # which the ops multiply
+    num_other_weights: int  # which torch keeps, in fp32
 
 
 @attrs.frozen
@@ -37,7 +77,15 @@ class ModelConfig:
     context_length: int
     norm_eps: float
     tied_embeddings: bool
-    rope: Rope  # with `rope_type` and `rope_theta` filled in
+    rope: Rope  # with its type, theta and original context filled in
+    model_type: str = "llama"
+    dtype: str = "float32"  # as config.json has it
+    biases: tuple[str, ...] = ()  # among qkv, output and mlp
+    qk_norm: bool = False
+    windows: tuple[int, ...] = ()  # by layer, 0 where it has none; empty if none has
+    mixture: Mixture | None = None
+    packing: Packing | None = None
+    foreign: Foreign | None = None
 
     @property
     def qkv_size(self) -> int:
@@ -45,9 +93,19 @@ class ModelConfig:
 
     @property
     def num_layer_weights(self) -> int:
-        """In the matrices of all layers, each of which costs every token one multiply-add."""
-        widths = self.qkv_size + self.num_heads * self.head_dim + 3 * self.intermediate_size
-        return self.num_layers * self.hidden_size * widths
+        """In the matrices that a token passes through, each of which costs it one multiply-add."""
+        if self.foreign:
+            return max(self.foreign.num_linear_weights - self.vocab_size * self.hidden_size, 1)
+        widths = self.num_layers * (self.qkv_size + self.num_heads * self.head_dim + 3 * self.intermediate_size)
+        if mixture := self.mixture:
+            widths += 3 * len(mixture.layers) * (mixture.num_active * mixture.size - self.intermediate_size)
+        return self.hidden_size * widths
+
+    @property
+    def activation_widths(self) -> tuple[int, ...]:
+        """Of the buffers of a step, in the order of `decoder.Activations`."""
+        attended, scores = self.num_heads * self.head_dim, self.mixture.num_experts if self.mixture else 0
+        return self.hidden_size, self.hidden_size, self.qkv_size, attended, self.intermediate_size, scores
 
 
 @attrs.frozen
@@ -66,67 +124,6 @@ class GenerationConfig:
         return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
 
 
-@attrs.frozen
-class _Kind:
-    model_type: str | None = None
-    quantization_config: dict[str, object] | None = None
-    hidden_act: str = "silu"
-    attention_bias: bool = False
-    mlp_bias: bool = False
-
-
-@attrs.frozen
-class _Llama:
-    """config.json, with transformers' defaults."""
-
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
-    max_position_embeddings: Size = 2048
-    rms_norm_eps: float = 1e-6
-    tie_word_embeddings: bool = False
-    rope_parameters: Rope | None = None  # transformers 5 merges the next two into this
-    rope_scaling: Rope | None = None
-    rope_theta: Positive = 10000.0
-
-
-def read_model_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
-    path = folder / "config.json"
-    kind = read_json(path, _Kind, overrides)
-    if kind.model_type != "llama":
-        raise StartupError(f"model type {kind.model_type!r} is not supported: use a model of type 'llama'")
-    if kind.quantization_config is not None:
-        raise StartupError("quantized checkpoints are not supported: use the model's 16-bit weights")
-    if kind.hidden_act != "silu" or kind.attention_bias or kind.mlp_bias:
-        raise StartupError(f"{path} asks for biases or an activation other than silu, which are not supported")
-
-    raw = read_json(path, _Llama, overrides)
-    rope = raw.rope_parameters or raw.rope_scaling or Rope()
-    rope_type = rope.rope_type or rope.type or "default"
-    if rope_type not in ("default", "linear", "llama3"):
-        raise StartupError(f"rope type {rope_type!r} is not supported: only default, linear and llama3 are")
-    config = ModelConfig(
-        vocab_size=raw.vocab_size,
-        hidden_size=raw.hidden_size,
-        intermediate_size=raw.intermediate_size,
-        num_layers=raw.num_hidden_layers,
-        num_heads=raw.num_attention_heads,
-        num_kv_heads=raw.num_key_value_heads or raw.num_attention_heads,
-        head_dim=raw.head_dim or raw.hidden_size // raw.num_attention_heads,
-        context_length=raw.max_position_embeddings,
-        norm_eps=raw.rms_norm_eps,
-        tied_embeddings=raw.tie_word_embeddings,
-        rope=attrs.evolve(rope, rope_type=rope_type, rope_theta=rope.rope_theta or raw.rope_theta),
-    )
-    if config.num_heads % config.num_kv_heads or config.head_dim % 2:
-        raise StartupError(f"{path} is inconsistent: KV heads must divide heads, and head_dim must be even")
-    return config
-
-
 def read_generation_config(
     folder: Path, source: str = "auto", overrides: Mapping[str, Any] | None = None
 ) -> GenerationConfig:
@@ -143,11 +140,20 @@ def read_generation_config(
 def read_json(path: Path, kind: type[Parsed], overrides: Mapping[str, Any] | None = None) -> Parsed:
     try:
         fields = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, Any])
-        if overrides and overrides.keys() & {"rope_scaling", "rope_theta"} and "rope_parameters" in fields:
-            merged = fields.pop("rope_parameters") or {}  # or the new spelling would hide the override
-            fields |= {"rope_theta": merged.pop("rope_theta", 10000.0), "rope_scaling": merged}
-        return msgspec.convert(fields | dict(overrides or {}), kind)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except (msgspec.DecodeError, UnicodeError) as error:
+        raise StartupError(f"{path} is not valid: {first_line(error)}") from error
+    merged = fields.get("rope_parameters")
+    if overrides and overrides.keys() & {"rope_scaling", "rope_theta"} and isinstance(merged, dict):
+        del fields["rope_parameters"]  # or the new spelling would hide the override
+        theta = {"rope_theta": merged.pop("rope_theta")} if "rope_theta" in merged else {}
+        fields |= {**theta, "rope_scaling": merged}
+    return convert(fields | dict(overrides or {}), kind, path)
+
+
+def convert(fields: object, kind: type[Parsed], path: Path) -> Parsed:
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
         raise StartupError(f"{path} is not valid: {first_line(error)}") from error

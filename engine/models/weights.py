@@ -1,8 +1,9 @@
 """Reading tensors from safetensors shards, one at a time."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+import attrs
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -10,50 +11,81 @@ from torch import Tensor
 from creche.engine.errors import StartupError, first_line
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+MISMATCH = "the weights do not match config.json, so check --hf-overrides or download them again"
+
+
+@attrs.frozen
+class _Entry:
+    shard: str
+    dtype: str
+    shape: tuple[int, ...]
 
 
 class Weights:
     def __init__(self, shards: Sequence[str]) -> None:
-        self._shard_by_name: dict[str, str] = {}
-        self._dtypes: dict[str, str] = {}
-        self.on_read: Callable[[int], object] = lambda num_values: None
+        self._entries: dict[str, _Entry] = {}
         for shard in shards:
             try:
                 with safe_open(shard, framework="pt") as file:
                     for name in file.keys():  # noqa: SIM118
-                        self._shard_by_name[name] = shard
-                        self._dtypes[name] = file.get_slice(name).get_dtype()
+                        header = file.get_slice(name)
+                        self._entries[name] = _Entry(shard, header.get_dtype(), tuple(header.get_shape()))
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"{shard} is damaged; download it again ({first_line(error)})") from error
+        self.unread = set(self._entries)
+
+    def has(self, name: str) -> bool:
+        return name in self._entries
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Empty if there is no such tensor."""
+        return self._entries[name].shape if self.has(name) else ()
 
     def dtype(self, name: str) -> torch.dtype:
-        if name not in self._dtypes:
-            raise StartupError(f"the checkpoint has no tensor {name}: its weights do not match its config.json")
-        if self._dtypes[name] not in DTYPES:
-            raise StartupError(f"tensor {name} is {self._dtypes[name]}: only BF16, F16 and F32 are supported")
-        return DTYPES[self._dtypes[name]]
+        return DTYPES[self._entry(name, tuple(DTYPES)).dtype]
 
     def read(self, name: str, *shape: int) -> Tensor:
-        self.dtype(name)
+        return self._read(name, shape, tuple(DTYPES))
+
+    def read_integers(self, name: str, *shape: int) -> Tensor:
+        return self._read(name, shape, ("I32", "I64") if name.endswith("g_idx") else ("I32",))
+
+    def skip(self, name: str) -> None:
+        self.unread.discard(name)
+
+    def _entry(self, name: str, dtypes: tuple[str, ...]) -> _Entry:
+        if (entry := self._entries.get(name)) is None:
+            raise StartupError(f"the checkpoint has no tensor {name}: {MISMATCH}")
+        if entry.dtype not in dtypes:
+            raise StartupError(f"tensor {name} is {entry.dtype}, not {' or '.join(dtypes)}: use 16-bit weights")
+        return entry
+
+    def _read(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> Tensor:
+        entry = self._entry(name, dtypes)
+        if entry.shape != shape:
+            raise StartupError(f"tensor {name} has shape {entry.shape}, not {shape}: {MISMATCH}")
         # Opened each time, so that the file's pages leave our resident memory with the tensor.
-        with safe_open(self._shard_by_name[name], framework="pt") as file:
+        with safe_open(entry.shard, framework="pt") as file:
             tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise StartupError(
-                f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
-            )
-        self.on_read(tensor.numel())
+        self.skip(name)
         return tensor
 
 
 class DummyWeights(Weights):
-    """Random bf16 weights, the same each time, for measuring a model from its config alone."""
+    """Random weights, the same each time, for measuring a model from its config alone."""
 
     def dtype(self, name: str) -> torch.dtype:
         return torch.bfloat16
 
     def read(self, name: str, *shape: int) -> Tensor:
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        tensor = torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03, generator=generator)
-        self.on_read(tensor.numel())
-        return tensor + 1 if len(shape) == 1 else tensor
+        tensor = torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03, generator=_seeded(name))
+        if name.endswith(("scales", "weight_scale")):
+            return tensor.abs_().mul_(0.2)
+        return tensor + 1 if "norm" in name else tensor
+
+    def read_integers(self, name: str, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.int32).random_(-(2**31), 2**31 - 1, generator=_seeded(name))
+
+
+def _seeded(name: str) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(name.encode()))

@@ -17,6 +17,7 @@ constexpr int kSegment = 256, kScoreStride = kSegment + 16;  // not a power of t
 // Queries are numbered token * group + head within the group.
 struct QueryTile {
   int32_t kv_head, first, count;
+  int32_t first_segment, num_segments;  // that any of them sees
 };
 
 // One query's attention over some positions: the weighted sum of their values, not yet divided by `total`.
@@ -42,9 +43,11 @@ struct Partials {
   Partials from(int64_t i) const { return {data + i * Partial::size(dims), dims}; }
 };
 
-// Turns the first `count` scores into weights.
+// Turns the scores in [start, count) into weights.
 // What a recycled block holds beyond the row's end is replaced, never multiplied, since it may be NaN.
-INLINE void soften(float* scores, int64_t count, Partial& partial) {
+INLINE void soften(float* scores, int start, int count, float cap, Partial& partial) {
+  for (int p = start; cap && p < count; p += kLanes) store(scores + p, cap * tanh(load(scores + p, count - p) / cap));
+  std::fill_n(scores, start, -INFINITY);
   store(scores + count, splat(-INFINITY));
   Vec largest = splat(-INFINITY), total = {};
   for (int64_t p = 0; p < count; p += kLanes) largest = larger(load(scores + p), largest);
@@ -78,12 +81,13 @@ class SegmentAttention {
   SegmentAttention(const Paged& op, const Piece& piece, const Piece& next) : op_(op), dims_(op.head_dim) {
     const QueryTile& tile = piece.tile;
     const int32_t group = op.group(), start = piece.segment * kSegment;
-    const float scale = 1 / std::sqrt(float(dims_));
+    const float scale = op.scale;
     queries_ = scratch<float, QueryTile>(R * dims_);
     for (int r = 0; r < R; r++) {
       const int32_t token = (tile.first + r) / group;
       const float* query = op.head(token, tile.kv_head * group + (tile.first + r) % group);
       for (int64_t d = 0; d < dims_; d++) queries_[d * R + r] = query[d] * scale;
+      starts_[r] = std::clamp(op.horizon(token) - start, 0, kSegment);
       stops_[r] = std::clamp(op.positions[token] + 1 - start, 0, kSegment);
     }
     piece.find_strips(op, strips_);
@@ -92,7 +96,7 @@ class SegmentAttention {
 
   void run(Partials out) {
     score();
-    for (int r = 0; r < R; r++) soften(scores_[r], stops_[r], out[r]);
+    for (int r = 0; r < R; r++) soften(scores_[r], starts_[r], stops_[r], op_.soft_cap, out[r]);
     int64_t dim = 0;
     for (; dim + kSpan <= dims_; dim += kSpan) weigh<V>(dim, kLanes, out);
     for (; dim < dims_; dim += kLanes) weigh<1>(dim, dims_ - dim, out);
@@ -103,7 +107,7 @@ class SegmentAttention {
 
   INLINE void score() {
     const T *keys = static_cast<const T*>(op_.keys), *values = static_cast<const T*>(op_.values);
-    for (int p = 0; p < stops_[R - 1]; p += kSpan) {
+    for (int p = starts_[0] / kSpan * kSpan; p < stops_[R - 1]; p += kSpan) {
       const int64_t* strips = strips_ + p / kKeyStrip;
       const T* at[V];
       UNROLL for (int v = 0; v < V; v++) at[v] = keys + strips[v * kLanes / kKeyStrip] + (kSpan < kKeyStrip ? p % kKeyStrip : 0) + v * kLanes % kKeyStrip;
@@ -122,21 +126,26 @@ class SegmentAttention {
   INLINE void weigh(int64_t dim, int64_t lanes, Partials out) {
     const T* values = static_cast<const T*>(op_.values) + dim;
     Vec sums[R][W] = {};
-    for (int p = 0; p < stops_[0];) {
-      const T* at = values + strips_[p / kKeyStrip];
-      const T* ahead = static_cast<const T*>(op_.keys) + dim + next_strips_[p / kKeyStrip];
-      for (const int stop = std::min(p + kKeyStrip, stops_[0]); p < stop; p++, at += dims_, ahead += dims_) {
+    // For the positions that only some of the tile's tokens see. Giving them weight zero in the others would not
+    // do: zero times NaN is NaN, and would spoil a prefix that other requests go on to share.
+    auto alone = [&](int r, int start, int stop) LAMBDA {
+      for (int p = start; p < stop; p++) {
+        const T* at = values + strips_[p / kKeyStrip] + p % kKeyStrip * dims_;
+        UNROLL for (int v = 0; v < W; v++) sums[r][v] = madd(splat(scores_[r][p]), load(at + v * kLanes, lanes), sums[r][v]);
+      }
+    };
+    UNROLL for (int r = 0; r < R - 1; r++) alone(r, starts_[r], std::min(starts_[R - 1], stops_[r]));
+    for (int p = starts_[R - 1]; p < stops_[0];) {
+      const int strip = p / kKeyStrip, stop = std::min((strip + 1) * kKeyStrip, stops_[0]);
+      const T* at = values + strips_[strip] + p % kKeyStrip * dims_;
+      const T* ahead = static_cast<const T*>(op_.keys) + dim + next_strips_[strip];
+      for (; p < stop; p++, at += dims_, ahead += dims_) {
         UNROLL for (int i = 0; i < W * kLanes; i += 64 / sizeof(T)) __builtin_prefetch(ahead + i, 0, 2);
         accumulate(sums, scores_[0] + p, kScoreStride, [&](int v) LAMBDA { return load(at + v * kLanes, lanes); });
       }
     }
-    // The positions that only the tile's later tokens see. Giving them weight zero in the earlier ones would
-    // not do: zero times NaN is NaN, and would spoil a prefix that other requests go on to share.
     UNROLL for (int r = 0; r < R; r++) {
-      for (int p = stops_[0]; r > 0 && p < stops_[r]; p++) {
-        const T* at = values + strips_[p / kKeyStrip] + p % kKeyStrip * dims_;
-        UNROLL for (int v = 0; v < W; v++) sums[r][v] = madd(splat(scores_[r][p]), load(at + v * kLanes, lanes), sums[r][v]);
-      }
+      if (r > 0) alone(r, std::max(starts_[R - 1], stops_[0]), stops_[r]);
       UNROLL for (int v = 0; v < W; v++) store(out[r].sums() + dim + v * kLanes, sums[r][v]);
     }
   }
@@ -144,30 +153,34 @@ class SegmentAttention {
   const Paged& op_;
   const int64_t dims_;
   float* queries_;  // [dim][query]
-  int stops_[R];
+  int starts_[R], stops_[R];  // the positions that each query sees
   int64_t strips_[kSegment / kKeyStrip], next_strips_[kSegment / kKeyStrip];
   alignas(64) float scores_[R][kScoreStride];
 };
 
-inline int32_t num_segments(const Paged& op, int32_t query) { return op.positions[query / op.group()] / kSegment + 1; }
-
+// The nth segment that tile i sees.
 template <class T>
-__attribute__((noinline)) void attend_segment(const Paged& op, const std::vector<QueryTile>& tiles, size_t i, int32_t segment, Partials out) {
-  const QueryTile& tile = tiles[i];
-  const bool more = segment + 1 < num_segments(op, tile.first + tile.count - 1);
-  const Piece piece{tile, segment}, next = more ? Piece{tile, segment + 1} : Piece{tiles[(i + 1) % tiles.size()], 0};
+__attribute__((noinline)) void attend_segment(const Paged& op, const std::vector<QueryTile>& tiles, size_t i, int32_t n, Partials out) {
+  const QueryTile &tile = tiles[i], &after = tiles[i + 1 < tiles.size() ? i + 1 : i];
+  const Piece piece{tile, tile.first_segment + n};
+  const Piece next = n + 1 < tile.num_segments ? Piece{tile, piece.segment + 1} : Piece{after, after.first_segment};
   with_rows(tile.count, [&](auto R) { SegmentAttention<T, R>(op, piece, next).run(out); });
 }
 
-// Writes the tile's output, given a function that supplies each of its segments.
+// Writes the tile's output, given a function that supplies its nth segment.
 template <class Supply>
 void merge_segments(const Paged& op, const QueryTile& tile, Supply supply) {
   const int32_t group = op.group();
   const Partials whole = supply(0);
-  for (int32_t segment = 1; segment < num_segments(op, tile.first + tile.count - 1); segment++) {
-    const Partials next = supply(segment);
+  for (int32_t n = 1; n < tile.num_segments; n++) {
+    const Partials next = supply(n);
     for (int r = 0; r < tile.count; r++) {
-      if (segment < num_segments(op, tile.first + r)) whole[r].merge(next[r], op.head_dim);
+      const int32_t token = (tile.first + r) / group, start = (tile.first_segment + n) * kSegment;
+      if (op.horizon(token) >= start) {
+        std::copy_n(next.from(r).data, Partial::size(op.head_dim), whole.from(r).data);
+      } else if (op.positions[token] >= start) {
+        whole[r].merge(next[r], op.head_dim);
+      }
     }
   }
   for (int r = 0, query = tile.first; r < tile.count; r++, query++) {
@@ -182,8 +195,10 @@ inline std::vector<QueryTile> query_tiles(const Paged& op) {
   for (int32_t start = 0, stop = 0; start < op.num_tokens; start = stop) {
     while (stop < op.num_tokens && op.table_starts[stop] == op.table_starts[start]) stop++;
     for (int32_t kv_head = 0; kv_head < op.num_kv_heads; kv_head++) {
-      for (int32_t first = start * group; first < stop * group; first += kTileRows)
-        tiles.push_back({kv_head, first, std::min(kTileRows, stop * group - first)});
+      for (int32_t first = start * group; first < stop * group; first += kTileRows) {
+        const int32_t count = std::min(kTileRows, stop * group - first), segment = op.horizon(first / group) / kSegment;
+        tiles.push_back({kv_head, first, count, segment, op.positions[(first + count - 1) / group] / kSegment + 1 - segment});
+      }
     }
   }
   return tiles;
@@ -197,9 +212,9 @@ void attend(const Paged& op) {
   if (int64_t(tiles.size()) >= 16 * pool.size()) {
     return pool.run(tiles.size(), [&](int64_t i) {
       const Partials both{scratch<float, Partial>(2 * tile_size), op.head_dim};
-      merge_segments(op, tiles[i], [&](int32_t segment) {
-        const Partials out = both.from(segment ? kTileRows : 0);
-        attend_segment<T>(op, tiles, i, segment, out);
+      merge_segments(op, tiles[i], [&](int32_t n) {
+        const Partials out = both.from(n ? kTileRows : 0);
+        attend_segment<T>(op, tiles, i, n, out);
         return out;
       });
     });
@@ -207,13 +222,13 @@ void attend(const Paged& op) {
 
   // Too few tiles to keep the threads even, so each segment is a task.
   std::vector<int64_t> firsts = {0};
-  for (const QueryTile& tile : tiles) firsts.push_back(firsts.back() + num_segments(op, tile.first + tile.count - 1));
+  for (const QueryTile& tile : tiles) firsts.push_back(firsts.back() + tile.num_segments);
   const Partials all{scratch<float, Partials>(firsts.back() * tile_size), op.head_dim};
   pool.run(firsts.back(), [&](int64_t task) {
     const int64_t i = std::upper_bound(firsts.begin(), firsts.end(), task) - firsts.begin() - 1;
     attend_segment<T>(op, tiles, i, task - firsts[i], all.from(task * kTileRows));
   });
   pool.for_rows(tiles.size(), [&](int64_t i) {
-    merge_segments(op, tiles[i], [&](int32_t segment) { return all.from((firsts[i] + segment) * kTileRows); });
+    merge_segments(op, tiles[i], [&](int32_t n) { return all.from((firsts[i] + n) * kTileRows); });
   });
 }

@@ -13,12 +13,17 @@ constexpr int kKeyStrip = 16;  // positions; a block is a whole number of strips
 struct Paged {
   float* out;  // for attention
   float* qkv;
-  const float* rotations;  // for rope
+  const float* rotations;  // for rope, unless the model has applied its own
   void *keys, *values;
   const int32_t *positions, *table_starts, *tables;
   int64_t dtype, num_tokens, num_heads, num_kv_heads, head_dim, block_size;
+  int64_t window;  // the rest are for attention; a window or a cap of 0 is none
+  double scale, soft_cap;
 
   int32_t group() const { return int32_t(num_heads) / int32_t(num_kv_heads); }
+
+  // The first position that a token sees.
+  int32_t horizon(int64_t token) const { return window ? std::max<int64_t>(positions[token] + 1 - window, 0) : 0; }
 
   float* head(int64_t token, int64_t index) const {
     return qkv + (token * (num_heads + 2 * num_kv_heads) + index) * head_dim;
@@ -39,7 +44,7 @@ void rope_and_store(const Paged& op) {
     for (int64_t token = task * kKeyStrip; token < std::min((task + 1) * kKeyStrip, op.num_tokens); token++) {
       const int32_t position = op.positions[token], offset = position % kKeyStrip;
       const float* rotation = op.rotations + position * op.head_dim;
-      for (int64_t h = 0; h < op.num_heads + op.num_kv_heads; h++) {
+      for (int64_t h = 0; op.rotations && h < op.num_heads + op.num_kv_heads; h++) {
         float* x = op.head(token, h);
         for (int64_t d = 0; d < half; d += kLanes) {
           Vec cos = load(rotation + d, half - d), sin = load(rotation + half + d, half - d);

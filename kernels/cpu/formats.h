@@ -8,6 +8,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "dots.h"
 #include "tile.h"
@@ -157,3 +158,70 @@ struct Integer {
     }
   }
 };
+
+// 4-bit weights on an input that is not rounded. A group sums level * x, and then takes off zero * the sum of x.
+// A level is masked where it lies in its half of the word, and its x is scaled down to match.
+struct Nibbles {
+  static constexpr int kRows = kRegisters == 32 ? kTileRows : 4;
+  static constexpr int shift_of(int k) { return k % 4 * 8 + k / 4 * 4; }
+
+  // Each group's inputs, and then their sum.
+  static int64_t line_bytes(const Matrix& m) { return ceil_div(m.num_inputs, m.group_size) * (m.group_size + 1) * 4; }
+
+  static void prepare(const Matrix& m, const float* x, char* line) {
+    float* out = reinterpret_cast<float*>(line);
+    for (int64_t k = 0; k < m.num_inputs;) {
+      float sums[8] = {};
+      for (const int64_t stop = k + m.group_size; k < stop; k += 8) {
+        UNROLL for (int i = 0; i < 8; i++) {
+          const float value = k >= m.num_inputs ? 0 : x[m.order ? m.order[k + i] : k + i];
+          sums[i] += value;
+          *out++ = value / (1 << shift_of(i) % 16);
+        }
+      }
+      *out++ = std::accumulate(sums, sums + 8, 0.f);
+    }
+  }
+
+  template <int R, int V>
+  static INLINE void multiply(Vec (&sums)[R][V], const Matrix& m, const char* lines, int64_t stride, Cursor<V> w) {
+    const float* x = reinterpret_cast<const float*>(lines);
+    for (int64_t k = 0; k < m.num_inputs; k += m.group_size, x++) {
+      Vec group[R][V] = {};
+      for (const float* stop = x + m.group_size; x < stop; x += 8, w.advance(2 * kVectorBytes)) {
+        UNROLL for (int i = 0; i < 8; i++) {
+          accumulate(group, x + i, stride / 4, [&](int v) LAMBDA {
+            const Bits half = w.word(v) >> shift_of(i) / 16 * 16;
+            return __builtin_convertvector((Ints)(half & 15 << shift_of(i) % 16), Vec);
+          });
+        }
+      }
+      UNROLL for (int v = 0; v < V; v++) {
+        const Vec scale = scale_of(w.word(v)), zero = zero_of(w.word(v));
+        UNROLL for (int r = 0; r < R; r++)
+          sums[r][v] = madd(madd(-zero, splat(x[r * stride / 4]), group[r][v]), scale, sums[r][v]);
+      }
+      w.advance(2 * kVectorBytes);
+    }
+  }
+};
+
+enum FormatId : int64_t { kFloat, kBf16, kF16, kPaired, kInt8, kInt4, kNibbles };
+
+template <class F>
+void with_dtype(int64_t dtype, F f) {
+  dtype == kFloat ? f(float{}) : dtype == kBf16 ? f(Bf16{}) : f(F16{});
+}
+
+template <class F>
+void with_float_format(int64_t format, F f) {
+  if constexpr (kHasBf16Dot) {
+    if (format == kPaired) return f(Paired{});
+  }
+  with_dtype(format, [&](auto t) { f(Plain<decltype(t)>{}); });
+}
+
+template <class F>
+void with_format(int64_t format, F f) {
+  format == kInt8 ? f(Integer<8>{}) : format == kInt4 ? f(Integer<4>{}) : format == kNibbles ? f(Nibbles{}) : with_float_format(format, f);
+}

@@ -4,7 +4,9 @@
 // costs one trip through ctypes. ops.py packs the same fields in the same order, eight bytes each.
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
+#include "norm.h"
 #include "sample.h"
 
 #if defined(__x86_64__)
@@ -15,74 +17,31 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-struct Norm {
-  float* out;
-  const float *x, *weight;
-  int64_t num_rows, width;
-  double eps;
-};
-
-static void rms_norm(const Norm& op) {
-  Pool::get().for_rows(op.num_rows, [&](int64_t row) {
-    const float* x = op.x + row * op.width;
-    Vec squares = {};
-    for (int64_t i = 0; i < op.width; i += kLanes) {
-      Vec v = load(x + i, op.width - i);
-      squares = madd(v, v, squares);
-    }
-    const float scale = 1 / std::sqrt(sum_lanes(squares) / op.width + float(op.eps));
-    for (int64_t i = 0, left = op.width; left > 0; i += kLanes, left -= kLanes)
-      store(op.out + row * op.width + i, load(x + i, left) * scale * load(op.weight + i, left), left);
-  });
-}
-
 struct Call {
-  enum : int64_t { kEmbed, kNorm, kLinear, kRope, kAttend, kSample } kind;
+  enum : int64_t { kEmbed, kNorm, kLinear, kRope, kAttend, kSample, kExperts } kind;
   union {
     Embed embed;
     Norm norm;
     Linear linear;
     Paged paged;
     Sample sample;
+    Mixture mixture;
     int64_t fields[23];
   };
 };
 static_assert(sizeof(Call) == 192);
 
-enum Format : int64_t { kFloat, kBf16, kF16, kPaired, kInt8, kInt4 };
-
-template <class F>
-static void with_dtype(int64_t dtype, F f) {
-  dtype == kFloat ? f(float{}) : dtype == kBf16 ? f(Bf16{}) : f(F16{});
-}
-
-template <class F>
-static void with_float_format(const Matrix& m, F f) {
-  if constexpr (kHasBf16Dot) {
-    if (m.format == kPaired) return f(Paired{});
-  }
-  with_dtype(m.format, [&](auto t) { f(Plain<decltype(t)>{}); });
-}
-
-static void multiply(const Linear& op) {
-  auto run = [&](auto format) { linear<decltype(format)>(op); };
-  switch (op.matrix.format) {
-    case kInt8: return run(Integer<8>{});
-    case kInt4: return run(Integer<4>{});
-    default: return with_float_format(op.matrix, run);
-  }
-}
-
 EXPORT void creche_run(const char* records, int64_t count) {
   for (int64_t i = 0; i < count; i++) {
     const Call call = read<Call>(records + i * sizeof(Call));
     switch (call.kind) {
-      case Call::kEmbed: with_float_format(call.embed.table, [&](auto f) { embed<decltype(f)>(call.embed); }); break;
+      case Call::kEmbed: embed(call.embed); break;
       case Call::kNorm: rms_norm(call.norm); break;
-      case Call::kLinear: multiply(call.linear); break;
+      case Call::kLinear: linear(call.linear); break;
       case Call::kRope: with_dtype(call.paged.dtype, [&](auto t) { rope_and_store<decltype(t)>(call.paged); }); break;
       case Call::kAttend: with_dtype(call.paged.dtype, [&](auto t) { attend<decltype(t)>(call.paged); }); break;
       case Call::kSample: sample(call.sample); break;
+      case Call::kExperts: add_experts(call.mixture); break;
     }
   }
 }

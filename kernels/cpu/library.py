@@ -4,6 +4,7 @@ import ctypes
 import platform
 from importlib.util import find_spec
 
+KEY_STRIP = 16  # a block holds a whole number of these positions
 X86_LEVELS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16")
 LEVELS = ("portable", "dotprod") if platform.machine() == "aarch64" else X86_LEVELS  # each includes the last
 

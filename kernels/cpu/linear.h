@@ -31,7 +31,7 @@ struct Lines {
 };
 
 // The sums of one row and one panel.
-__attribute__((noinline)) inline void finish(const Linear& op, int64_t row, int64_t panel, Vec first, Vec second) {
+INLINE void finish(const Linear& op, int64_t row, int64_t panel, Vec first, Vec second) {
   const int64_t width = op.matrix.num_outputs;
   float* out = op.out + row * width;
   if (const float* bias = op.matrix.bias) {
@@ -42,6 +42,13 @@ __attribute__((noinline)) inline void finish(const Linear& op, int64_t row, int6
   for (Vec sum : {first, second}) {
     if (at < width) store(out + at, op.finish == Finish::kAdd ? load(out + at, width - at) + sum : sum, width - at);
     at += kLanes;
+  }
+}
+
+// sums: [rows][panels][2]. Out of line, so that every shape of tile shares it.
+__attribute__((noinline)) inline void finish_tile(const Linear& op, int64_t row, int rows, int64_t panel, int panels, int64_t gap, const Vec* sums) {
+  for (int r = 0; r < rows; r++) {
+    for (int p = 0; p < panels; p++, sums += 2) finish(op, row + r, panel + p * gap, sums[0], sums[1]);
   }
 }
 
@@ -62,9 +69,7 @@ __attribute__((noinline)) void linear_tile(const Linear& op, Lines x, int64_t ro
 
   Vec results[R][2 * P];  // a copy, so that the sums stay in registers until here
   UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2 * P; v++) results[r][v] = sums[r][v];
-  for (int r = 0; r < R; r++) {
-    for (int p = 0; p < P; p++) finish(op, row + r, panel + p * strip.gap, results[r][2 * p], results[r][2 * p + 1]);
-  }
+  finish_tile(op, row, R, panel, P, strip.gap, results[0]);
 }
 
 template <class Format>
@@ -98,7 +103,7 @@ Lines prepare(const Linear& op) {
 }
 
 template <class Format>
-void linear(const Linear& op) {
+void linear_in(const Linear& op) {
   constexpr int64_t kBandBytes = 256 << 10, kRows = Format::kRows;  // a band stays in L2 while the panels go by
   const Lines x = prepare<Format>(op);
   const int64_t num_panels = ceil_div(op.matrix.num_outputs, op.finish == Finish::kGate ? kLanes : kPanelWidth);
@@ -115,12 +120,17 @@ void linear(const Linear& op) {
   });
 }
 
+inline void linear(const Linear& op) {
+  with_format(op.matrix.format, [&](auto format) { linear_in<decltype(format)>(op); });
+}
+
 // Reads rows back out of a packed matrix, so that tied embeddings are kept once.
-template <class Format>
-void embed(const Embed& op) {
-  Pool::get().run(op.num_tokens, [&](int64_t token) {
-    const int64_t id = op.token_ids[token], width = op.table.num_inputs;
-    const char* panel = op.table.panels + id / kPanelWidth * op.table.panel_bytes;
-    for (int64_t k = 0; k < width; k++) op.out[token * width + k] = Format::weight(panel, k, id % kPanelWidth);
+inline void embed(const Embed& op) {
+  with_float_format(op.table.format, [&](auto format) {
+    Pool::get().run(op.num_tokens, [&](int64_t token) {
+      const int64_t id = op.token_ids[token], width = op.table.num_inputs;
+      const char* panel = op.table.panels + id / kPanelWidth * op.table.panel_bytes;
+      for (int64_t k = 0; k < width; k++) op.out[token * width + k] = format.weight(panel, k, id % kPanelWidth);
+    });
   });
 }

@@ -7,24 +7,24 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import partial
 
+import attrs
 import torch
 from torch import Tensor
 
 from creche.kernels.cpu.arena import Arena
-from creche.kernels.cpu.library import load_library
+from creche.kernels.cpu.library import KEY_STRIP, load_library
 from creche.kernels.cpu.packing import DTYPES, Packer, describe
-from creche.kernels.ops import Batch, Draw, Matrix, Weight
+from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, Matrix, Weight
 
-KEY_STRIP = 16  # a block holds a whole number of these positions
 RECORD_BYTES = 192
 
-Kind = IntEnum("Kind", "EMBED NORM LINEAR ROPE ATTEND SAMPLE", start=0)
+Kind = IntEnum("Kind", "EMBED NORM LINEAR ROPE ATTEND SAMPLE EXPERTS", start=0)
 Finish = IntEnum("Finish", "STORE ADD GATE", start=0)
 
 
 class NativeOps:
     def __init__(self, instruction_set: str, path: str, num_threads: int = 1, *, exact: bool = True) -> None:
-        """Unless `exact`, inputs to bf16 weights are rounded to bf16 if the build has an instruction for that."""
+        """Unless `exact`, inputs to bf16 weights are rounded to bf16 where the build multiplies bf16."""
         self.name = f"cpu-{instruction_set}"
         self._library = load_library(path)
         pairs = not exact and bool(self._library.creche_has_bf16_dot())
@@ -43,11 +43,15 @@ class NativeOps:
     def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
-    def pack(self, weight: Weight) -> Matrix:
-        return self._packer.pack(weight)
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        return self._packer.pack([weight], bias)
 
-    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
-        return self._packer.pack(gate, up)
+    def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> Matrix:
+        return self._packer.pack([gate, up], bias)
+
+    def pack_experts(self, experts: Experts) -> Experts:
+        pairs = zip(experts.gate_ups, experts.downs, strict=True)
+        return attrs.evolve(experts, table=torch.tensor([describe(a) + describe(b) for a, b in pairs]))
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         records = self._recording = []
@@ -63,7 +67,11 @@ class NativeOps:
 
     def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
         assert out.shape == x.shape and weight.shape == x.shape[1:]
-        self._call(Kind.NORM, out, x, weight, *x.shape, float(eps))
+        self._call(Kind.NORM, out, x, weight, *x.shape, 1, x.shape[1], float(eps))
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+        assert weights.numel() <= qkv.shape[1]
+        self._call(Kind.NORM, qkv, qkv, weights, *qkv.shape, *weights.shape, float(eps))
 
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         self._linear(out, x, matrix, Finish.STORE)
@@ -74,11 +82,19 @@ class NativeOps:
     def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         self._linear(out, x, matrix, Finish.GATE)
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: Tensor, batch: Batch) -> None:
-        self._call(Kind.ROPE, 0, qkv, rotations, *_paged(qkv, cache, batch))
+    def add_experts(self, out: Tensor, x: Tensor, scores: Tensor, experts: Experts) -> None:
+        assert experts.table is not None and scores.shape == (len(x), len(experts.downs))
+        assert out.shape == x.shape == (len(x), experts.downs[0].num_outputs)
+        self._call(
+            Kind.EXPERTS, out, x, scores, experts.table, *scores.shape, experts.num_active, experts.normalize
+        )
 
-    def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch) -> None:
-        self._call(Kind.ATTEND, out, qkv, 0, *_paged(qkv, cache, batch))
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch) -> None:
+        self._call(Kind.ROPE, 0, qkv, 0 if rotations is None else rotations, *_paged(qkv, cache, batch))
+
+    def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, rule: Attention = CAUSAL) -> None:
+        scoring = rule.window, float(rule.scale or cache.shape[-1] ** -0.5), float(rule.soft_cap)
+        self._call(Kind.ATTEND, out, qkv, 0, *_paged(qkv, cache, batch), *scoring)
 
     def log_normalizers(self, logits: Tensor) -> list[float]:
         return self._read_lines(logits, 0)

@@ -9,25 +9,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from creche.kernels.ops import Matrix, Weight
-from creche.kernels.quantized import Quantized
+from creche.kernels.quantized import Quantized, in_groups
 
-Format = IntEnum("Format", "FLOAT BF16 F16 PAIRED INT8 INT4", start=0)
+Format = IntEnum("Format", "FLOAT BF16 F16 PAIRED INT8 INT4 NIBBLES", start=0)
 DTYPES = {torch.float32: Format.FLOAT, torch.bfloat16: Format.BF16, torch.float16: Format.F16}
 
 
-def describe(matrix: Matrix) -> tuple[Tensor | int, ...]:
+def describe(matrix: Matrix) -> tuple[int, ...]:
     """The fields of formats.h's Matrix."""
+    addresses = [
+        0 if tensor is None else tensor.data_ptr() for tensor in (matrix.data, matrix.bias, matrix.order)
+    ]
     panel_bytes = matrix.data.stride(0) * matrix.data.itemsize
-    return (
-        matrix.data,
-        0,
-        0,
-        matrix.format,
-        matrix.num_outputs,
-        matrix.num_inputs,
-        panel_bytes,
-        matrix.group_size,
-    )
+    return *addresses, matrix.format, matrix.num_outputs, matrix.num_inputs, panel_bytes, matrix.group_size
 
 
 @attrs.frozen
@@ -36,20 +30,23 @@ class Packer:
     pairs: bool  # whether bf16 is packed for the dot instruction
     empty: Callable[[Sequence[int], torch.dtype], Tensor]
 
-    def pack(self, *parts: Weight) -> Matrix:
+    def pack(self, parts: Sequence[Weight], bias: Tensor | None) -> Matrix:
         """One weight, or a gate and an up."""
         first = parts[0]
-        num_outputs, num_inputs = first.shape
+        kind = self._format(first)
+        matrix = Matrix(
+            self._panels([_columns(part, kind) for part in parts]), first.shape[0], first.shape[1], kind
+        )
         if isinstance(first, Quantized):
-            panels = self._panels([_words(part) for part in parts if isinstance(part, Quantized)])
-            kind = Format.INT8 if first.bits == 8 else Format.INT4
-            return Matrix(panels, num_outputs, num_inputs, kind, first.group_size)
-        plain = [part for part in parts if isinstance(part, Tensor)]
-        if first.dtype == torch.bfloat16 and self.pairs:
-            even = [functional.pad(part, (0, 1)) if num_inputs % 2 else part.contiguous() for part in plain]
-            panels = self._panels([part.view(torch.int32) for part in even])
-            return Matrix(panels, num_outputs, num_inputs, Format.PAIRED)
-        return Matrix(self._panels(plain), num_outputs, num_inputs, DTYPES[first.dtype])
+            matrix = attrs.evolve(matrix, group_size=first.group_size, order=first.order)
+        if bias is not None:
+            matrix = attrs.evolve(matrix, bias=self._panels(bias.float()[:, None].chunk(len(parts))))
+        return matrix
+
+    def _format(self, weight: Weight) -> Format:
+        if isinstance(weight, Tensor):
+            return Format.PAIRED if weight.dtype == torch.bfloat16 and self.pairs else DTYPES[weight.dtype]
+        return {8: Format.INT8, 4: Format.INT4}[weight.bits] if weight.rounds_inputs else Format.NIBBLES
 
     def _panels(self, parts: Sequence[Tensor]) -> Tensor:
         """From [outputs, depth] to [panels, depth, 2, lanes]. In bf16 the last two axes are swapped."""
@@ -61,7 +58,7 @@ class Packer:
         columns = panels.permute(0, 3, 2, 1) if interleaved else panels.permute(0, 2, 3, 1)
         whole = num_outputs // width
         for part, target in zip(parts, columns.chunk(len(parts), dim=1), strict=True):
-            source = part[: whole * width].view(target[:whole].shape)
+            source = part[: whole * width].reshape(target[:whole].shape)
             for half in range(target.shape[1]):
                 target[:whole, half] = source[:, half]
             if padding := -num_outputs % width:
@@ -71,11 +68,14 @@ class Packer:
         return panels
 
 
-def _words(weight: Quantized) -> Tensor:
-    """[outputs, words]: for each group, its levels and then its scale and zero."""
-    levels = weight.levels
+def _columns(weight: Weight, kind: Format) -> Tensor:
+    """[outputs, depth]: what each column of a panel holds, in order."""
+    if isinstance(weight, Tensor):
+        return (
+            in_groups(weight, 2).contiguous().flatten(1).view(torch.int32) if kind == Format.PAIRED else weight
+        )
+    words = weight.levels.contiguous().view(torch.int32)
     if weight.bits == 4:
-        low, high = levels.unflatten(-1, (-1, 2, 4)).view(torch.int32).unbind(-2)
-        levels = (low | high << 4).flatten(2)
-    scales = weight.scales.view(torch.int32) & ~0xFF | weight.zeros
-    return torch.cat([levels.view(torch.int32), scales[..., None]], dim=-1).flatten(1)
+        words = words[..., ::2] | words[..., 1::2] << 4
+    scales = weight.scales.contiguous().view(torch.int32) & ~0xFF | weight.zeros
+    return torch.cat([words, scales[..., None]], dim=-1).flatten(1)

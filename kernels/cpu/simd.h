@@ -196,6 +196,13 @@ INLINE Vec silu(Vec x) {
   return (x < 0.f ? x * e : x) / (1.f + e);
 }
 
+INLINE Vec tanh(Vec x) {
+  const Vec size = larger(-x, x), e = exp_negative(-2.f * size), square = size * size;
+  const Vec near_zero = size * (1.f + square * (-1.f / 3 + square * (2.f / 15 - square * (17.f / 315))));
+  const Vec result = size < 0.15f ? near_zero : (1.f - e) / (1.f + e);
+  return x < 0.f ? -result : result;
+}
+
 INLINE void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();

@@ -1,28 +1,28 @@
 import json
+import os
+import pickle
 import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
 
 import creche
 from creche.engine.device import resources
-from creche.engine.device.loading import GIB, load_model, size_pool
-from creche.engine.device.wire import Load
-from creche.engine.models.checkpoint import find_checkpoint
-from support.checkpoints import expected_logprobs, logprob_errors, save_tiny_llama
+from creche.engine.device.loading import GIB, size_pool
+from support.checkpoints import (
+    edit_config,
+    edit_tensors,
+    expected_logprobs,
+    load,
+    logprob_errors,
+    save_tiny_llama,
+)
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-
-
-def edit_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not None}))
-
-
-def load(folder, **options):
-    options = creche.Options(**options)
-    checkpoint = find_checkpoint(str(folder), options)
-    return load_model(Load(checkpoint.config, tuple(map(str, checkpoint.shards)), options, None))
 
 
 @pytest.mark.model
@@ -70,6 +70,15 @@ async def test_a_checkpoint_in_a_folder_matches_transformers(tmp_path, saved, ol
         (lambda f: edit_config(f, model_type="mamba"), "'mamba' is not supported"),
         (lambda f: edit_config(f, rope_parameters={"rope_type": "new"}), "rope type 'new'"),
         (lambda f: edit_config(f, num_hidden_layers=3), "no tensor model.layers.2"),
+        (lambda f: edit_config(f, num_hidden_layers=1), "extra tensor model.layers.1.*download them again"),
+        (
+            lambda f: edit_tensors(f, **{"model.layers.0.mlp.up_proj.bias": torch.ones(100)}),
+            "extra tensor .*bias",
+        ),
+        (lambda f: edit_tensors(f, **{"model.norm.weight": torch.ones(72).int()}), "model.norm.weight is I32"),
+        (lambda f: edit_config(f, model_type="novel"), "'novel' is not supported.*use one of llama"),
+        (lambda f: edit_config(f, model_type=None), "names no model_type"),
+        (lambda f: edit_config(f, rope_scaling={"type": "new"}), "rope type 'new'"),
         (lambda f: edit_config(f, intermediate_size=99), r"shape \(100, 72\)"),
         (lambda f: edit_config(f, vocab_size=2**40), "not enough memory"),
     ],
@@ -80,6 +89,58 @@ def test_a_checkpoint_that_cannot_run_gets_one_clear_line(tiny_llama, tmp_path, 
     with pytest.raises(creche.StartupError, match=message) as caught:
         load(folder)
     assert "\n" not in str(caught.value)
+
+
+def test_tensors_that_change_nothing_and_layers_cut_off_on_purpose_are_not_extra(tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    edit_tensors(folder, **{"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(6)})
+    model = load(folder, hf_overrides={"num_hidden_layers": 1, "tie_word_embeddings": True})
+    assert len(model.decoder.layers) == 1
+
+
+def test_a_pickle_is_never_opened(tiny_llama, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    folder = shutil.copytree(tiny_llama, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    (folder / "pytorch_model.bin").write_bytes(pickle.dumps(Payload()))
+    for implementation in ("auto", "transformers"):
+        with pytest.raises(creche.StartupError, match="a pickle can run code"):
+            load(folder, model_impl=implementation)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_gated_repository_names_the_remedy(tmp_path):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if "/api/" in self.path else 401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+            file = {
+                "type": "file",
+                "path": "config.json",
+                "rfilename": "config.json",
+                "oid": "1" * 40,
+                "size": 2,
+            }
+            body = [file] if "/tree/" in self.path else {"id": "org/gated", "sha": "0" * 40, "siblings": [file]}
+            self.wfile.write(json.dumps(body).encode() * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        command = [sys.executable, "-P", "-m", "creche", "doctor", "org/gated"]
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        hub.shutdown()
+    assert done.returncode == 1
+    assert "is gated: accept its terms on the hub and set HF_TOKEN" in done.stderr
 
 
 @pytest.mark.parametrize(

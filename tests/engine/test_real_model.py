@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 import creche
 from creche import Sampling, events
 from support import MODEL
-from support.checkpoints import expected_logprobs, logprob_errors
+from support.checkpoints import expected_logprobs, load, logprob_errors, score
 from support.simulated import gather, settled
 
 pytestmark = pytest.mark.model
@@ -41,6 +41,25 @@ async def test_logprobs_match_transformers(dtype):
     errors = logprob_errors(result, prompt, expected_logprobs(MODEL, prompt + list(result.token_ids)))
     print(f"{dtype}: largest error {errors.max():.2g}, mean {errors.mean():.2g}")
     assert errors.max() < 0.002 if dtype == "float32" else errors.mean() < 0.05
+
+
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"])
+async def test_other_published_checkpoints_match_transformers(model):
+    prompt = AutoTokenizer.from_pretrained(model).encode(TEXT)
+    async with creche.open_engine(model, dtype="float32", max_num_batched_tokens=100) as engine:
+        result = await engine.generate(TEXT, Sampling(max_tokens=12, seed=1, logprobs=0, prompt_logprobs=0))
+    errors = logprob_errors(result, prompt, expected_logprobs(model, prompt + list(result.token_ids)))
+    print(f"{model}: largest error {errors.max():.2g}")
+    assert errors.max() < 0.002
+
+
+def test_quantizing_at_load_keeps_the_model():
+    prompt = AutoTokenizer.from_pretrained(MODEL).encode(TEXT)
+    expected = expected_logprobs(MODEL, prompt)[range(len(prompt) - 1), prompt[1:]]
+    errors = [
+        (score(load(MODEL, quantization=name), prompt) - expected).abs().mean() for name in ("int8", "int4")
+    ]
+    assert 0.01 < errors[0] < 0.1 < errors[1] < 0.7
 
 
 async def test_a_seeded_request_is_bit_identical_alone_in_a_crowd_and_at_any_chunk_size():

@@ -1,6 +1,9 @@
 import random
+from functools import partial
+from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
@@ -75,3 +78,13 @@ def test_a_sentencepiece_tokenizer_keeps_its_spaces_and_joins_its_bytes(tmp_path
     assert stream_text([ours.token_bytes(t) for t in token_ids]) == " ab  aꙮ b"
     with pytest.raises(creche.InvalidRequestError, match="no chat template"):
         ours.render(creche.Chat([{"role": "user", "content": "a"}]))
+
+
+@pytest.mark.model
+def test_a_published_sentencepiece_tokenizer_streams_what_it_adds_to_its_prompt():
+    folder = snapshot_download("google-t5/t5-small", allow_patterns=["config.json", "tokenizer*.json"])
+    ours, theirs, rng = HubTokenizer(Path(folder)), AutoTokenizer.from_pretrained(folder), random.Random(0)
+    decode = partial(theirs.decode, clean_up_tokenization_spaces=False)
+    for vocabulary in [range(3, 32000), range(3, 40)] * 50:
+        prompt, answer = ours.encode("Once upon", add_special_tokens=False), rng.choices(vocabulary, k=30)
+        assert decode(prompt) + stream_text([ours.token_bytes(t) for t in answer]) == decode(prompt + answer)

@@ -8,8 +8,8 @@ from creche.kernels.cpu.ops import NativeOps
 
 
 @pytest.fixture(scope="session", params=[*library.usable_libraries(), "avx512-shape"])
-def native(request, tmp_path_factory):
-    """Each build that this machine runs, and AVX-512's tiles compiled for any machine."""
+def build(request, tmp_path_factory):
+    """Each build that this machine runs, and AVX-512's tiles and bf16 products compiled for any machine."""
     path = library.usable_libraries().get(request.param)
     if path is None:
         path = str(tmp_path_factory.mktemp("kernels") / "shape.so")
@@ -17,6 +17,11 @@ def native(request, tmp_path_factory):
         source = Path(library.__file__).with_name("kernels.cpp")
         hidden = ["-fvisibility=hidden", "-DCRECHE_SHAPE_OF_AVX512"]
         subprocess.run(["c++", *flags, *hidden, source, "-o", path], check=True)
-    ops = NativeOps(request.param, path, num_threads=3)
+    return request.param, path
+
+
+@pytest.fixture(scope="session")
+def native(build):
+    ops = NativeOps(*build, num_threads=3)
     ops.start_threads()
     return ops

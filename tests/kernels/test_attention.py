@@ -3,18 +3,18 @@ import torch
 
 from creche.engine.models.config import Rope
 from creche.engine.models.rope import rotations
-from creche.kernels.ops import Batch
+from creche.kernels.ops import CAUSAL, Attention, Batch
 from creche.kernels.reference import ReferenceOps
 
 LENGTHS = [1, 16, 17, 150, 63]
 
 
-def attend(ops, sequences, steps, heads, kv_heads, head_dim, block_size, dtype):
+def attend(ops, sequences, steps, heads, kv_heads, head_dim, block_size, dtype, rule=CAUSAL):
     """Runs steps of (row, start, stop) through scattered blocks that begin full of NaN."""
     per_row = -(-max(map(len, sequences)) // block_size)
     tables = torch.randperm(per_row * len(sequences)).int()
     cache = torch.full((2, len(tables), kv_heads, block_size, head_dim), torch.nan, dtype=dtype)
-    table = rotations(Rope("default", rope_theta=1e4), head_dim, 200)
+    table = rotations(Rope("default", rope_theta=1e4), head_dim, 1100)
     outputs = [[] for _ in sequences]
     for step in steps:
         qkv = torch.cat([sequences[row][start:stop] for row, start, stop in step])
@@ -23,7 +23,7 @@ def attend(ops, sequences, steps, heads, kv_heads, head_dim, block_size, dtype):
         batch = Batch(positions, positions, starts, tables)
         out = torch.empty(len(qkv), heads * head_dim)
         ops.rope_and_store(qkv, table, cache, batch)
-        ops.attend(out, qkv, cache, batch)
+        ops.attend(out, qkv, cache, batch, rule)
         for (row, _, _), piece in zip(step, out.split([stop - start for _, start, stop in step]), strict=True):
             outputs[row].append(piece)
     return torch.cat([piece for pieces in outputs for piece in pieces])
@@ -75,3 +75,32 @@ def test_a_token_that_is_not_finite_spoils_no_earlier_one(native, bad):
     for ops, tolerance in [(native, 0), (ReferenceOps(), 1e-5)]:
         expected, got = (attend(ops, [tokens], [[(0, 0, 23)]], *shape) for tokens in (clean, spoiled))
         torch.testing.assert_close(got[:16], expected[:16], atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 32, 16), (1, 1, 20, 48)])
+@pytest.mark.parametrize(
+    "rule",
+    [CAUSAL, Attention(window=1), Attention(window=3), Attention(window=300), Attention(70, 0.5, 5.0)],
+    ids=str,
+)
+def test_long_contexts_windows_and_caps_match_the_reference_at_any_chunk_size(native, shape, rule):
+    torch.manual_seed(0)
+    tokens = torch.randn(790, (shape[0] + 2) * shape[2]) * 2
+
+    def run(ops, size):
+        steps = [[(0, start, min(start + size, 790))] for start in range(0, 790, size)]
+        return attend(ops, [tokens], steps, *shape, torch.bfloat16, rule)
+
+    whole = run(native, 790)
+    torch.testing.assert_close(whole, run(ReferenceOps(), 200), atol=1e-4, rtol=1e-4)
+    for size in (1, 7):  # so few queries that threads share their contexts
+        assert torch.equal(run(native, size), whole)
+
+
+def test_what_has_left_the_window_spoils_nothing(native):
+    shape, clean = (1, 1, 20, 16, torch.float32, Attention(window=4)), torch.randn(23, 60)
+    spoiled = clean.clone()
+    spoiled[3, 20:] = torch.nan
+    expected, got = (attend(native, [tokens], [[(0, 0, 23)]], *shape) for tokens in (clean, spoiled))
+    assert got[3:7].isnan().all()
+    assert torch.equal(got[7:], expected[7:])

@@ -10,6 +10,10 @@ from creche.kernels.backends import BackendError, choose_backend
 def test_auto_takes_the_widest_instruction_set_that_the_machine_has():
     flags = set(Path("/proc/cpuinfo").read_text().split()) if platform.machine() == "x86_64" else set()
     expected = "avx512" if {"avx512bw", "avx512vl"} <= flags else "avx2" if "avx2" in flags else "portable"
+    if "avx512_vnni" in flags:
+        expected = "avx512bf16" if "avx512_bf16" in flags else "avx512vnni"
+    if "asimddp" in Path("/proc/cpuinfo").read_text():
+        expected = "dotprod"
     ops, warning = choose_backend("auto", 1, 16)
     assert (ops.name, warning) == (f"cpu-{expected}", None)
 

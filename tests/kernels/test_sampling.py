@@ -54,3 +54,13 @@ def test_a_line_that_is_not_finite_fails_alone(native):
     for ops in (native, ReferenceOps()):
         for draw in (Draw(0.0, 0, 1.0, 0.0, 0.0), Draw(1.0, 5, 0.9, 0.0, 1 - 2**-53)):
             assert ops.sample(logits, [draw] * 4) == [20, None, None, None]
+
+
+@pytest.mark.parametrize("spread", [0.01, 1.0, 30.0])
+def test_a_whole_vocabulary_with_ties_and_masks_is_cut_where_the_reference_cuts_it(native, spread):
+    torch.manual_seed(2)
+    logits = (torch.randn(40, 49152) * spread).bfloat16().float()
+    logits[::2, 100:40000] = -torch.inf
+    settings = [(0, 0.9), (50, 1.0), (3000, 0.3), (10**6, 0.99)]
+    draws = [Draw(0.8, *settings[i // 2 % 4], 0.0, (i + 0.5) / 40) for i in range(40)]
+    assert native.sample(logits, draws) == ReferenceOps().sample(logits, draws)

@@ -1,21 +1,44 @@
 """Tiny random checkpoints, saved by transformers, and transformers' own answers."""
 
+import json
+
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import creche
+from creche.engine.device.backlog import Span
+from creche.engine.device.loading import load_model
+from creche.engine.device.protocol import Opening, Recipe, Row
+from creche.engine.device.runner import Runner
+from creche.engine.device.wire import Load
+from creche.engine.models.checkpoint import find_checkpoint
 
 
 def save_tiny_llama(folder, dtype=torch.float32, shard_size="1GB", **overrides):
+    return save_tiny(folder, "llama", dtype, shard_size, **overrides)
+
+
+def save_tiny(folder, model_type, dtype=torch.float32, shard_size="1GB", **overrides):
+    """Its vocabulary is padded: the tokenizer has 257 tokens."""
     sizes = {"vocab_size": 263, "hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 512}
-    config = LlamaConfig(**sizes | heads | {"initializer_range": 0.2, "eos_token_id": 256} | overrides)
+    tokens = {"eos_token_id": 256, "bos_token_id": 1, "pad_token_id": None}
+    settings = sizes | heads | tokens | {"initializer_range": 0.2} | overrides
+    config = AutoConfig.for_model(model_type, **{k: v for k, v in settings.items() if v is not ...})
     torch.manual_seed(0)
-    model = LlamaForCausalLM(config)
+    model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.data.uniform_(0.5, 1.5)
+        elif name.endswith("bias"):
+            parameter.data.normal_(0, 0.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return save_tokenizer(folder)
 
+
+def save_tokenizer(folder):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -24,10 +47,43 @@ def save_tiny_llama(folder, dtype=torch.float32, shard_size="1GB", **overrides):
     return folder
 
 
+def edit_config(folder, **changes):
+    """None removes a field."""
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(
+        json.dumps({k: v for k, v in config.items() if k not in changes or v is not None})
+    )
+
+
+def edit_tensors(folder, **changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({name: t.clone() for name, t in tensors.items() if t is not None}, folder / "model.safetensors")
+
+
+def load(folder, **options):
+    """In this process."""
+    options = creche.Options(**options)
+    checkpoint = find_checkpoint(str(folder), options)
+    return load_model(Load(checkpoint.config, tuple(map(str, checkpoint.shards)), options, None))
+
+
+def score(model, token_ids, chunk=1000):
+    """The logprob of each token but the first, from a model loaded in this process."""
+    runner, blocks = Runner(model), tuple(range(-(-len(token_ids) // 16)))
+    opening = Opening(
+        0, tuple(token_ids), Recipe(0, 0, 0.0, 0, 1.0, 0.0, (), 10**6, None, 0), (1, len(token_ids))
+    )
+    rows = [Row(0, at, min(at + chunk, len(token_ids)), blocks) for at in range(0, len(token_ids), chunk)]
+    results = [runner.run([Span(row, opening, token_ids[row.start : row.stop], False)])[0] for row in rows]
+    return torch.tensor([entry.logprob for result in results for entry in result.prompt_logprobs])
+
+
 def expected_logprobs(model, token_ids):
     """[tokens, vocabulary], in fp32."""
     with torch.no_grad():
-        reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        reference = AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float32, attn_implementation="eager"
+        )
         return reference(torch.tensor([token_ids])).logits[0].log_softmax(-1)
 
 

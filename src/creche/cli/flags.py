@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from functools import wraps
 from itertools import groupby
 from types import UnionType
 from typing import Any, get_args, get_origin
@@ -13,7 +14,8 @@ import click
 
 from creche.cli import vllm_flags
 from creche.cli.config import read_config
-from creche.engine.options import flag
+from creche.engine.options import Options, flag
+from creche.http.options import ServerOptions
 
 BOOLEANS = {
     "true": True,
@@ -118,6 +120,23 @@ class Command(click.Command):
             if param.multiple and name != "--api-key" and values[0].startswith("["):
                 values = _json(values[0], list, name)
             yield from (f"{name}={value}" for value in values)
+
+
+def model_command(function: Callable[..., None]) -> click.Command:
+    """A command that takes a model and every flag of the server."""
+
+    @click.command(cls=Command, params=[*flags_for(ServerOptions), *flags_for(Options)])
+    @click.argument("model_argument", metavar="MODEL", required=False)
+    @click.option("--config", metavar="FILE", expose_value=False, help="A YAML file of flags.")
+    @click.option("--model", help="Another way to give MODEL.")
+    @wraps(function)
+    def command(model_argument: str | None, model: str | None, **values: Any) -> None:
+        model = model or model_argument
+        if model is None or model_argument not in (None, model):
+            raise click.UsageError("name one model, such as HuggingFaceTB/SmolLM2-135M-Instruct")
+        function(model, **values)
+
+    return command
 
 
 def flags_for(group: type[Any]) -> list[click.Parameter]:

@@ -11,19 +11,13 @@ import click
 import trio
 
 import creche
-from creche.cli.flags import Command, flags_for, values_for
+from creche.cli.flags import model_command, values_for
 from creche.http.options import ServerOptions
 
 
-@click.command(cls=Command, params=[*flags_for(ServerOptions), *flags_for(creche.Options)])
-@click.argument("model_argument", metavar="MODEL", required=False)
-@click.option("--config", metavar="FILE", expose_value=False, help="A YAML file of flags.")
-@click.option("--model", help="Another way to give MODEL.")
-def serve(model_argument: str | None, model: str | None, **values: Any) -> None:
+@model_command
+def serve(model: str, **values: Any) -> None:
     """Serve MODEL, a Hugging Face name or a folder, through an OpenAI-compatible API."""
-    model = model or model_argument
-    if model is None or model_argument not in (None, model):
-        raise click.UsageError("name one model, such as HuggingFaceTB/SmolLM2-135M-Instruct")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.getLogger("creche").addHandler(handler)

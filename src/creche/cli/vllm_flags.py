@@ -43,3 +43,10 @@ def accept(name: str, values: list[str]) -> None:
     if name in LACKING and " ".join(values).lower() not in LACKING[name][1]:
         raise click.ClickException(f"{name} asks for what creche does not have: {LACKING[name][0]}")
     click.echo(f"Notice: {name} makes no difference in creche", err=True)
+    accepted().append(name)
+
+
+def accepted() -> list[str]:
+    """Those on this command line."""
+    names: list[str] = click.get_current_context().meta.setdefault(__name__, [])
+    return names

@@ -1,0 +1,144 @@
+"""The back end, the types and the memory that a model would get. It needs neither weights nor torch."""
+
+import math
+
+import attrs
+
+from creche.engine.device.resources import available_cores
+from creche.engine.errors import StartupError
+from creche.engine.models.config import ModelConfig
+from creche.engine.models.layout import Projection, embedding_of, head_of, layer_projections
+from creche.engine.options import Options
+from creche.kernels.choice import BackendError, resolve
+from creche.kernels.cpu.library import usable_libraries
+
+GIB = 2**30
+RESERVE_BYTES = GIB // 2  # for the engine's process, which is loading its tokenizer meanwhile
+POOL_SHARE = 0.5  # of the memory that is left; the machine has other uses for it
+NAMED_DTYPES = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
+FOREIGN_NOTICE = (
+    "This model runs on its code in transformers. Requests keep every guarantee but one: an answer's last bits "
+    "may change with its company. Matrices and attention use creche's kernels; the Python between them adds "
+    "about half a millisecond a layer to each step."
+)
+
+
+@attrs.frozen
+class Sizing:
+    config: ModelConfig
+    options: Options
+    stored_dtype: str  # of the checkpoint's floats
+    backend: str
+    warning: str | None
+    num_threads: int
+
+    @property
+    def dtype(self) -> str:
+        """Widening a weight is exact and is done as it is used, so float32 need not store them wider."""
+        return NAMED_DTYPES.get(self.options.dtype, self.stored_dtype)
+
+    @property
+    def kv_dtype(self) -> str:
+        return "float32" if self.options.dtype == "float32" else self.dtype
+
+    @property
+    def weights_format(self) -> str:
+        if packing := self.config.packing:
+            return f"{packing.method} 4-bit"
+        return f"int{self.options.bits}" if self.options.bits else self.dtype
+
+    @property
+    def num_weights(self) -> int:
+        """In the matrices that are packed."""
+        return sum(matrix.size for matrix, _ in self._matrices())
+
+    @property
+    def weight_bytes(self) -> int:
+        others = 4 * self.config.foreign.num_other_weights if self.config.foreign else 0
+        return others + sum(math.ceil(m.size * self._bytes_per_weight(m, bits)) for m, bits in self._matrices())
+
+    @property
+    def block_bytes(self) -> int:
+        return math.prod(cache_shape(self.config, 1, self.options.block_size)) * _itemsize(self.kv_dtype)
+
+    def num_blocks(self, available_bytes: int) -> int:
+        model_bytes = (
+            self.weight_bytes + self.options.max_num_batched_tokens * sum(self.config.activation_widths) * 4
+        )
+        return size_pool(
+            self.options, self.config.context_length, available_bytes, model_bytes, self.block_bytes
+        )
+
+    def max_length(self, num_blocks: int) -> int:
+        return min(
+            self.options.max_model_len or self.config.context_length, num_blocks * self.options.block_size
+        )
+
+    def _matrices(self) -> list[tuple[Projection, int | None]]:
+        """Each with the bits that it is quantized to as it loads."""
+        config, bits = self.config, self.options.bits
+        head = (head_of(config), bits and 8)
+        if config.foreign:
+            return [head, (Projection("layers", config.num_layer_weights, 1), bits)]
+        layers = [(matrix, bits if matrix.quantizable else None) for matrix in layer_projections(config)]
+        return [(embedding_of(config), None), *([head] if bits or not config.tied_embeddings else []), *layers]
+
+    def _bytes_per_weight(self, matrix: Projection, bits: int | None) -> float:
+        """Each group of quantized weights has four bytes for its scale and zero."""
+        packing = self.config.packing
+        if self.backend == "reference":
+            return 4
+        if packing and matrix.quantizable and packing.covers(matrix.name):
+            return 1 / 2 + 4 / (packing.group_size or matrix.num_inputs)
+        return bits / 8 + 4 / 32 if bits else _itemsize(self.dtype)
+
+
+def size_up(config: ModelConfig, options: Options, stored_dtype: str | None = None) -> Sizing:
+    try:
+        backend, warning = resolve(options.kernels, usable_libraries(), options.block_size)
+    except BackendError as error:
+        raise StartupError(str(error)) from error
+    if (options.max_model_len or 0) > config.context_length:
+        raise StartupError(
+            f"--max-model-len is {options.max_model_len} but the model's context is {config.context_length}"
+        )
+    stored_dtype = "bfloat16" if options.load_format == "dummy" else stored_dtype or config.dtype
+    if stored_dtype not in ("bfloat16", "float16"):
+        stored_dtype = "float32"
+    warning = " ".join(filter(None, [warning, FOREIGN_NOTICE if config.foreign else None])) or None
+    return Sizing(config, options, stored_dtype, backend, warning, options.num_threads or available_cores())
+
+
+def cache_shape(config: ModelConfig, num_blocks: int, block_size: int) -> tuple[int, ...]:
+    return config.num_layers, 2, num_blocks, config.num_kv_heads, block_size, config.head_dim
+
+
+def size_pool(options: Options, context_length: int, available: int, model_bytes: int, block_bytes: int) -> int:
+    """The number of blocks, given the bytes that are available, that the model takes and that a block takes."""
+    swap_bytes = int(options.swap_space * GIB) if options.preemption_mode == "swap" else 0
+    left = available - model_bytes - swap_bytes - RESERVE_BYTES
+    blocks_per_request = -(-(options.max_model_len or context_length) // options.block_size)
+    num_blocks = options.num_gpu_blocks_override or min(
+        int(left * POOL_SHARE) // block_bytes, options.max_num_seqs * blocks_per_request
+    )
+    if num_blocks < 1 or num_blocks * block_bytes > left:
+        needs = f"{(model_bytes + RESERVE_BYTES) / GIB:.2f} GiB for the model"
+        remedies = "free some, raise the container's limit or use a smaller model"
+        if swap_bytes:
+            needs += f", {swap_bytes / GIB:.2f} GiB for --swap-space"
+        if options.num_gpu_blocks_override:
+            needs += f", {num_blocks * block_bytes / GIB:.2f} GiB for --num-gpu-blocks-override"
+        raise StartupError(
+            f"not enough memory: {available / GIB:.2f} GiB is available, too little for {needs} and a pool; "
+            + (remedies if needs.endswith("model") else f"lower those flags, or {remedies}")
+        )
+    if options.max_model_len and num_blocks < blocks_per_request:
+        raise StartupError(
+            f"--max-model-len is {options.max_model_len} but the pool holds {num_blocks * options.block_size} "
+            "tokens: lower it, or raise --num-gpu-blocks-override"
+        )
+    return num_blocks
+
+
+def _itemsize(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2

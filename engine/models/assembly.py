@@ -1,0 +1,129 @@
+"""Assembling a decoder from a checkpoint. Each matrix is packed before the next is read."""
+
+import re
+from collections.abc import Callable, Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from creche.engine.errors import StartupError
+from creche.engine.models.config import ModelConfig
+from creche.engine.models.decoder import Decoder, Layer, Mlp, SparseMlp
+from creche.engine.models.layout import LayerLayout, MlpLayout, Projection, embedding_of, head_of, layer_of
+from creche.engine.models.rope import rotations
+from creche.engine.models.unpacking import is_packed, unpack
+from creche.engine.models.weights import MISMATCH, Weights
+from creche.kernels.ops import Attention, Experts, Matrix, Ops, Weight
+from creche.kernels.quantized import Quantized, quantize
+
+# Tables that can be computed, and the scales of a quantized KV cache, which ours is not.
+NEEDLESS = re.compile(r".*\.(rotary_emb\.(inv_freq|cos_cached|sin_cached)|self_attn\.[qkv]_(scale|zero_point))")
+
+
+@attrs.frozen
+class Assembly:
+    config: ModelConfig
+    weights: Weights
+    ops: Ops
+    dtype: torch.dtype
+    bits: int | None  # to quantize the layers to. The head then gets 8, and the embedding stays as it is
+    on_read: Callable[[int], object]  # given the size of each matrix
+
+    def decoder(self, max_length: int) -> Decoder:
+        config = self.config
+        # The largest tensors go first, so that their copies do not add to the peak.
+        embedding = head = self._matrix(embedding_of(config))
+        if self.bits or not config.tied_embeddings:
+            head = attrs.evolve(self, bits=self.bits and 8)._matrix(head_of(config))
+        layers = tuple(self._layer(index) for index in range(config.num_layers))
+        table = rotations(config.rope, config.head_dim, max_length)
+        return Decoder(config, self.ops, embedding, layers, self._norm("model.norm"), head, table)
+
+    def check_nothing_is_left(self, *, truncated: bool) -> None:
+        """A tensor that was not read is a part of the model that would silently be missing."""
+        for name in sorted(self.weights.unread):
+            layer = re.match(r"model\.layers\.(\d+)\.", name)
+            cut_off = truncated and layer and int(layer[1]) >= self.config.num_layers
+            if not (
+                cut_off
+                or NEEDLESS.fullmatch(name)
+                or (name == "lm_head.weight" and self.config.tied_embeddings)
+            ):
+                raise StartupError(f"the checkpoint has an extra tensor {name}: {MISMATCH}")
+
+    def _layer(self, index: int) -> Layer:
+        layout, windows = layer_of(self.config, index), self.config.windows
+        return Layer(
+            attention_norm=self._norm(f"{layout.name}.input_layernorm"),
+            qkv=self._matrix(*layout.qkv),
+            qk_norm=self._qk_norm(f"{layout.name}.self_attn") if self.config.qk_norm else None,
+            attention=Attention(windows[index] if windows else 0),
+            output=self._matrix(layout.output),
+            mlp_norm=self._norm(f"{layout.name}.post_attention_layernorm"),
+            mlp=self._feed_forward(layout),
+        )
+
+    def _feed_forward(self, layout: LayerLayout) -> Mlp | SparseMlp:
+        mlps, mixture = [self._mlp(mlp) for mlp in layout.mlps], self.config.mixture
+        if not (layout.router and mixture):
+            return mlps[0]
+        gate_ups, downs = tuple(mlp.gate_up for mlp in mlps), tuple(mlp.down for mlp in mlps)
+        experts = self.ops.pack_experts(Experts(gate_ups, downs, mixture.num_active, mixture.normalize))
+        return SparseMlp(self._matrix(layout.router), experts)
+
+    def _mlp(self, layout: MlpLayout) -> Mlp:
+        gate, up = _alike([self._weight(layout.gate), self._weight(layout.up)])
+        return Mlp(self.ops.pack_gated(gate, up, self._bias(layout.gate, layout.up)), self._matrix(layout.down))
+
+    def _matrix(self, *parts: Projection) -> Matrix:
+        return self.ops.pack(_stack(_alike([self._weight(part) for part in parts])), self._bias(*parts))
+
+    def _weight(self, projection: Projection) -> Weight:
+        self.on_read(projection.size)
+        name, packing = projection.name, self.config.packing
+        if packing and is_packed(self.weights, packing, projection):
+            return unpack(self.weights, packing, projection)
+        weight = self.weights.read(f"{name}.weight", projection.num_outputs, projection.num_inputs)
+        return quantize(weight, self.bits) if self.bits and projection.quantizable else weight.to(self.dtype)
+
+    def _bias(self, *parts: Projection) -> Tensor | None:
+        def read(part: Projection) -> Tensor:
+            return self.weights.read(f"{part.name}.bias", part.num_outputs)
+
+        if parts[0].has_bias:
+            return torch.cat([read(part) for part in parts])
+        for part in parts:  # AutoGPTQ saves zeros where the model has no bias
+            if self.weights.has(f"{part.name}.bias") and read(part).any():
+                raise StartupError(f"the checkpoint has an extra tensor {part.name}.bias: {MISMATCH}")
+        return None
+
+    def _norm(self, name: str) -> Tensor:
+        return self.weights.read(f"{name}.weight", self.config.hidden_size).to(torch.float32, copy=True)
+
+    def _qk_norm(self, name: str) -> Tensor:
+        config = self.config
+        query, key = (self.weights.read(f"{name}.{part}_norm.weight", config.head_dim).float() for part in "qk")
+        return torch.stack([query] * config.num_heads + [key] * config.num_kv_heads)
+
+
+def _alike(parts: Sequence[Weight]) -> Sequence[Weight]:
+    """Parts of one matrix must be stored alike. The few checkpoints whose parts are not get them in fp32."""
+    first = parts[0]
+    if all(isinstance(part, Tensor) for part in parts) or (
+        isinstance(first, Quantized)
+        and all(isinstance(p, Quantized) and first.is_stored_like(p) for p in parts)
+    ):
+        return parts
+    return [part.widen() if isinstance(part, Quantized) else part.float() for part in parts]
+
+
+def _stack(parts: Sequence[Weight]) -> Weight:
+    if len(parts) == 1:
+        return parts[0]
+    if quantized := [part for part in parts if isinstance(part, Quantized)]:
+        levels, scales, zeros = map(
+            torch.cat, zip(*((p.levels, p.scales, p.zeros) for p in quantized), strict=True)
+        )
+        return attrs.evolve(quantized[0], levels=levels, scales=scales, zeros=zeros)
+    return torch.cat([part for part in parts if isinstance(part, Tensor)])

@@ -1,0 +1,120 @@
+"""Running transformers' own model code on our paged cache, with its linear layers on our ops.
+
+It sees one long sequence: the step's tokens, end to end, with explicit positions. transformers makes no mask
+for an attention function of ours, so causality, windows and caps are all applied by the ops.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+import transformers
+from torch import Tensor, nn
+
+from creche.engine.models.config import ModelConfig
+from creche.engine.models.decoder import Activations
+from creche.kernels.ops import Attention, Batch, Matrix, Ops
+
+ATTENTION = "creche"
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, ops: Ops, matrix: Matrix) -> None:
+        super().__init__()
+        self.ops, self.matrix = ops, matrix
+        self.weight = torch.empty(0)  # models ask it for their type and device
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = torch.empty(*x.shape[:-1], self.matrix.num_outputs)
+        if out.numel():
+            rows = x.reshape(-1, x.shape[-1]).float().contiguous()
+            self.ops.linear(out.view(len(rows), -1), rows, self.matrix)
+        return out
+
+
+@attrs.define
+class _Step:
+    """Reaches the attention function among the keywords of the forward pass. Each layer calls it once."""
+
+    model: "ForeignDecoder"
+    batch: Batch
+    caches: Tensor
+    x: Activations
+    layer: int = 0
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Attention) -> Tensor:
+        """Each is [1, heads, tokens, head_dim], and the result is [1, tokens, heads, head_dim]."""
+        ops, x, cache = self.model.ops, self.x, self.caches[self.layer]
+        heads = x.qkv.view(len(x.qkv), -1, cache.shape[-1])
+        heads.copy_(torch.cat([query, key, value], dim=1)[0].transpose(0, 1))
+        ops.rope_and_store(x.qkv, None, cache, self.batch)
+        ops.attend(x.attended, x.qkv, cache, self.batch, rule)
+        self.layer += 1
+        return x.attended.view(1, len(heads), -1, cache.shape[-1])
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    creche_step: _Step,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    if keywords.get("s_aux") is not None or not getattr(module, "is_causal", True):
+        raise ValueError("its attention has sinks, or is not causal")
+    window = keywords.get("sliding_window", creche_step.model.config.windows[creche_step.layer])
+    rule = Attention(window or 0, keywords.get("scaling"), keywords.get("softcap") or 0.0)
+    return creche_step.attend(query, key, value, rule), None
+
+
+transformers.AttentionInterface.register(ATTENTION, _attend)
+
+
+class _Recital(nn.Module):
+    """Stands in for a model's body and repeats given hidden states, so that its head can run by itself."""
+
+    def __init__(self, outputs: Any) -> None:
+        super().__init__()
+        self.outputs = outputs
+
+    @property
+    def decoder(self) -> "_Recital":  # where some keep their body
+        return self
+
+    def forward(self, *args: Any, **keywords: Any) -> Any:
+        return self.outputs
+
+
+@attrs.define(eq=False)
+class ForeignDecoder:
+    config: ModelConfig
+    ops: Ops
+    max_length: int
+    module: Any  # transformers' causal model
+    _outputs_type: Any = None  # of its body
+
+    @torch.no_grad()
+    def forward(self, batch: Batch, caches: Tensor, x: Activations) -> None:
+        step = _Step(self, batch, caches, x)
+        ids, positions = batch.token_ids[None].long(), batch.positions[None].long()
+        outputs = self.module.base_model(
+            input_ids=ids, position_ids=positions, use_cache=False, creche_step=step
+        )
+        x.hidden.copy_(outputs.last_hidden_state[0])
+        self._outputs_type = type(outputs)
+
+    @torch.no_grad()
+    def logits(self, out: Tensor, x: Activations) -> None:
+        """Through the model's own code, which may scale or cap what its head gives."""
+        head = copy.copy(self.module)
+        body = _Recital(self._outputs_type(last_hidden_state=x.hidden[None]))
+        head._modules = head._modules | {head.base_model_prefix: body}
+        out.copy_(head(input_ids=torch.zeros(1, len(out), dtype=torch.long)).logits[0])
+
+    def record(self, calls: Callable[[], None]) -> Callable[[], None]:
+        return calls

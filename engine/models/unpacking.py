@@ -1,0 +1,85 @@
+"""Reading the three 4-bit formats into one. Each puts eight values in an int32, from the lowest bits up."""
+
+import torch
+from torch import Tensor
+
+from creche.engine.errors import StartupError
+from creche.engine.models.config import Packing
+from creche.engine.models.layout import Projection
+from creche.engine.models.weights import Weights
+from creche.kernels.quantized import Quantized, in_groups
+
+
+def is_packed(weights: Weights, packing: Packing, projection: Projection) -> bool:
+    """The tensors say so, which honours however the config words its choice of modules."""
+    name = projection.name
+    if weights.has(f"{name}.weight") or name.endswith("embed_tokens"):
+        return False
+    has_levels = weights.has(f"{name}.qweight") or weights.has(f"{name}.weight_packed")
+    return has_levels or (projection.quantizable and packing.covers(name))
+
+
+def unpack(weights: Weights, packing: Packing, projection: Projection) -> Quantized:
+    name, outputs, inputs = projection.name, projection.num_outputs, projection.num_inputs
+    if inputs % 8:
+        raise StartupError(
+            f"{name} has {inputs} inputs, but 4-bit weights need a multiple of 8: use 16-bit ones"
+        )
+    compressed = packing.method == "compressed-tensors"
+    scales_name = f"{name}.weight_scale" if compressed else f"{name}.scales"
+    size = _group_size(packing, inputs, weights.shape(scales_name)[:: -1 if compressed else 1])
+    groups, words = -(-inputs // size), -(-outputs // 8)
+
+    def read(suffix: str, *shape: int) -> Tensor:
+        return weights.read_integers(f"{name}.{suffix}", *shape)
+
+    if compressed:
+        levels = _nibbles(read("weight_packed", outputs, inputs // 8))
+        scales = weights.read(scales_name, outputs, groups)
+        zeros = torch.full((outputs, groups), 8, dtype=torch.uint8)
+        if weights.has(f"{name}.weight_zero_point"):
+            zeros = _nibbles(read("weight_zero_point", words, groups).T).T
+        weights.skip(f"{name}.weight_shape")
+    else:
+        scales = weights.read(scales_name, groups, outputs).T
+        if packing.method == "awq":
+            levels = _awq_columns(read("qweight", inputs, words))
+            zeros = _awq_columns(read("qzeros", groups, words))
+        else:
+            levels = _nibbles(read("qweight", inputs // 8, outputs).T)
+            zeros = _nibbles(read("qzeros", groups, words)).T + int(packing.method == "gptq")
+
+    index = "weight_g_idx" if compressed else "g_idx"
+    order = _order(read(index, inputs), size, name) if weights.has(f"{name}.{index}") else None
+    levels = in_groups(levels[:outputs] if order is None else levels[:outputs].index_select(1, order), size)
+    return Quantized(levels, scales.float(), zeros[:outputs], 4, inputs, rounds_inputs=False, order=order)
+
+
+def _group_size(packing: Packing, inputs: int, scales_shape: tuple[int, ...]) -> int:
+    """The config's, unless this module has a size of its own."""
+    size = min(packing.group_size or inputs, inputs)
+    groups = scales_shape[0] if scales_shape else 0
+    return inputs // groups if groups not in (0, -(-inputs // size)) and inputs % (8 * groups) == 0 else size
+
+
+def _nibbles(words: Tensor) -> Tensor:
+    """From [rows, words] to uint8 [rows, 8 * words]."""
+    pairs = words.contiguous().view(torch.uint8).to(torch.int16)
+    return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+
+
+def _awq_columns(words: Tensor) -> Tensor:
+    """From [rows, words] to uint8 [8 * words, rows]. A word holds its even columns, and then its odd ones."""
+    turned = words.T.contiguous()
+    columns = torch.empty(len(turned), 8, len(words), dtype=torch.uint8)
+    for column in range(8):
+        columns[:, column] = turned >> 4 * (column // 2 + column % 2 * 4)
+    return columns.bitwise_and_(15).flatten(0, 1)
+
+
+def _order(group_of_input: Tensor, size: int, name: str) -> Tensor | None:
+    """Act-order scatters a group's inputs. Sorting by group brings them together again."""
+    groups, order = group_of_input.sort(stable=True)
+    if not groups.equal(torch.arange(len(groups), dtype=groups.dtype) // size):
+        raise StartupError(f"the g_idx of {name} does not put {size} inputs in each group: download it again")
+    return None if groups.equal(group_of_input) else order.int()

@@ -1,0 +1,59 @@
+import json
+import sys
+
+from click.testing import CliRunner
+
+from creche.cli import main
+
+LLAMA_8B_AWQ = {
+    "model_type": "llama",
+    "torch_dtype": "float16",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"},
+}
+
+
+def doctor(folder, monkeypatch, config, *flags, gib=16):
+    (folder / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(sys.modules["creche.cli.doctor"], "available_memory_bytes", lambda: gib * 2**30)
+    result = CliRunner().invoke(main, ["doctor", str(folder), *flags])
+    lines = (line.split(":", 1) for line in result.stdout.splitlines())
+    return result, {label.strip(): finding.strip() for label, finding in lines}
+
+
+def test_it_sizes_a_model_from_its_config_alone(tmp_path, monkeypatch):
+    flags = "--enforce-eager", "--use-v2-block-manager", "--max-model-len", "32K", "--port", "1"
+    result, report = doctor(tmp_path, monkeypatch, LLAMA_8B_AWQ, *flags)
+    assert result.exit_code == 0
+    assert report["Supported"] == "yes, on the native decoder"
+    assert report["Back end"].startswith("cpu-")
+    assert report["No effect"] == "--enforce-eager, --use-v2-block-manager"
+    # 6.98 G weights in 4.25 bits, and two tables of 525 M in 16.
+    assert report["Weights"] == "5.41 GiB, awq 4-bit"
+    assert report["KV"] == "up to 4.92 GiB, float16, 128.0 KiB a token"
+    assert report["Tokens that fit"].endswith(", and 32,768 in a request")
+
+
+def test_it_fails_if_the_model_does_not_fit(tmp_path, monkeypatch):
+    result, report = doctor(tmp_path, monkeypatch, LLAMA_8B_AWQ, gib=4)
+    assert (result.exit_code, report["Weights"]) == (1, "5.41 GiB, awq 4-bit")
+    assert "not enough memory" in result.stderr
+
+
+def test_it_says_why_a_model_is_not_supported(tmp_path, monkeypatch):
+    result, report = doctor(tmp_path, monkeypatch, {"model_type": "mamba"})
+    assert (result.exit_code, report["Supported"]) == (1, "no")
+    assert "would mix requests" in result.stderr
+
+
+def test_it_sizes_a_model_of_transformers_and_says_what_that_path_lacks(tmp_path, monkeypatch):
+    result, report = doctor(tmp_path, monkeypatch, {"model_type": "gpt2"})
+    assert result.exit_code == 0
+    assert report["Weights"] == "0.61 GiB, float32"  # 124 M, and the head's own copy of 39 M
+    assert "last bits" in report["Note"]
