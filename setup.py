@@ -16,6 +16,7 @@ FLAGS = [
     "-fvisibility=hidden",
     "-fno-math-errno",
     "-Wno-maybe-uninitialized",  # GCC 12 says so of its own AVX-512 header
+    "-Wno-psabi",
     "-ffp-contract=off",  # the source says where a multiply and an add are fused, so every path rounds alike
 ]
 TARGETS = {"portable": []}

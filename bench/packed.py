@@ -73,8 +73,7 @@ async def serve_8b(folder, tokenizer):
     ) as server:
         timing = await server.client.complete(fresh(64), 32)
         resident = sum(process.memory_full_info().pss for process in server.family())
-        loader = server.process.children()[0]
-        status = Path(f"/proc/{loader.pid}/status").read_text()
+        status = await trio.Path(f"/proc/{server.process.children()[0].pid}/status").read_text()
         peak, now = (int(re.search(rf"{field}:\s*(\d+)", status)[1]) / 2**20 for field in ("VmHWM", "VmRSS"))
     print(f"Llama 3.1 8B AWQ: ready in {server.start_s:.0f} s, {resident / 2**30:.2f} GiB resident in all")
     print(f"Its loader: {peak:.2f} GiB at the peak, {now:.2f} GiB once loaded")

@@ -8,7 +8,7 @@ import attrs
 import torch
 from tqdm import tqdm
 
-from creche.engine.device.resources import available_memory_bytes
+from creche.engine.device.resources import available_memory_bytes, return_freed_memory
 from creche.engine.device.sizing import GIB, Sizing, size_pool, size_up
 from creche.engine.device.wire import Load
 from creche.engine.grammars.compiler import Matchers
@@ -51,9 +51,14 @@ def load_model(load: Load, between_tensors: Callable[[], object] = lambda: None)
         disable=not options.use_tqdm_on_load,
         mininterval=0.1 if sys.stderr.isatty() else 10,
     ) as bar:
-        decoder = _read(
-            sizing, weights, sizing.max_length(num_blocks), lambda n: (bar.update(n), between_tensors())
-        )
+
+        def on_read(num_weights: int) -> None:
+            bar.update(num_weights)
+            between_tensors()
+            return_freed_memory()
+
+        decoder = _read(sizing, weights, sizing.max_length(num_blocks), on_read)
+        on_read(0)
 
     summary = (
         f"Back end {decoder.ops.name} on {sizing.num_threads} threads; weights {sizing.weights_format}, "

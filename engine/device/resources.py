@@ -1,5 +1,6 @@
 """How much memory and how many cores this process may use, container limits included."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -22,6 +23,12 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
             )
             available = min(available, max(int(limit[0]) - int(used[0]) + cache, 0))
     return available
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what lies below anything still in use, which after a large load is gigabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def available_cores(root: Path = Path("/")) -> int:

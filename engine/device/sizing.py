@@ -19,7 +19,7 @@ NAMED_DTYPES = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
 FOREIGN_NOTICE = (
     "This model runs on its code in transformers. Requests keep every guarantee but one: an answer's last bits "
     "may change with its company. Matrices and attention use creche's kernels; the Python between them adds "
-    "about half a millisecond a layer to each step."
+    "up to a millisecond a layer to each step."
 )
 
 

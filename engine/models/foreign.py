@@ -65,8 +65,8 @@ def _attend(
     creche_step: _Step,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    if keywords.get("s_aux") is not None or not getattr(module, "is_causal", True):
-        raise ValueError("its attention has sinks, or is not causal")
+    if keywords.get("s_aux") is not None:
+        raise ValueError("its attention has sinks")
     window = keywords.get("sliding_window", creche_step.model.config.windows[creche_step.layer])
     rule = Attention(window or 0, keywords.get("scaling"), keywords.get("softcap") or 0.0)
     return creche_step.attend(query, key, value, rule), None

@@ -61,6 +61,8 @@ def read_foreign_config(folder: Path, fields: Mapping[str, Any], trust_remote_co
         refuse(model_type, "it has an encoder")
     if set(kinds) - {"full_attention", "sliding_attention"}:
         refuse(model_type, "it has layers other than plain attention, which would mix requests")
+    if not all(getattr(module, "is_causal", True) for module in model.modules()):
+        refuse(model_type, "its attention is not causal")
     if not model._supports_attention_backend:
         refuse(model_type, "its attention cannot be replaced")
 

@@ -64,6 +64,7 @@ def test_a_model_that_mixes_tokens_outside_attention_is_refused(tmp_path, streng
     "model_type, settings, message",
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "would mix requests"),
+        ("bert", {}, "not causal"),
         ("bloom", {}, "attention cannot be replaced"),
         ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 16}, "sinks"),
     ],
