@@ -6,7 +6,7 @@ ARGS ?=
 
 INSTALLED := $(VENV)/.installed
 
-.PHONY: serve test lint install
+.PHONY: serve test lint install gpu-check
 
 serve: $(INSTALLED)
 	$(VENV)/bin/creche serve $(MODEL) $(ARGS)
@@ -21,6 +21,11 @@ lint: $(INSTALLED)
 	$(VENV)/bin/lint-imports
 
 install: $(INSTALLED)
+
+# Installs and downloads nothing. It runs in $(VENV) if that is set up, and else on $(PYTHON) as it is.
+gpu-check:
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" \
+	$(if $(wildcard $(INSTALLED)),$(VENV)/bin/python,$(PYTHON)) bench/gpu_check.py
 
 $(INSTALLED): pyproject.toml constraints.txt $(wildcard setup.py kernels/cpu/*.cpp kernels/cpu/*.h)
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)

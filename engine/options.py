@@ -71,7 +71,14 @@ class Options(OptionGroup):
         checks.one_of("auto", "vllm", "transformers"),
         "`vllm` is creche's own decoder. `auto` uses it if it can, and else the model's code in transformers.",
     )
-    device: str = option("auto", checks.one_of("auto", "cpu"), "Where the model runs.")
+    device: str = option(
+        "auto",
+        checks.one_of("auto", "cpu", "cuda"),
+        "`auto` takes an NVIDIA GPU if there is one, unless another option needs a CPU.",
+    )
+    deterministic: bool = option(
+        True, checks.BOOLEAN, "Off, a GPU may use cuBLAS, and answers may change with their company."
+    )
     dtype: str = option(
         "auto",
         checks.one_of("auto", "half", "float16", "bfloat16", "float32"),
@@ -80,8 +87,11 @@ class Options(OptionGroup):
     )
     kernels: str = option(
         "auto",
-        checks.one_of("auto", "avx512bf16", "avx512vnni", "avx512", "avx2", "dotprod", "portable", "reference"),
-        "The back end. `auto` takes the fastest that this machine runs; `reference` is plain torch.",
+        checks.one_of(
+            "auto", "avx512bf16", "avx512vnni", "avx512", "avx2", "dotprod", "portable", "reference", "triton"
+        ),
+        "The back end. `auto` takes the fastest that this machine runs; `reference` is plain torch; "
+        "`triton` runs on a CPU under TRITON_INTERPRET=1.",
     )
     num_threads: int | None = option(
         None, checks.integer(1, 1024), "Threads for the model. By default, one per core that it may use."
@@ -101,10 +111,16 @@ class Options(OptionGroup):
     num_gpu_blocks_override: int | None = option(
         None,
         checks.integer(1),
-        "Blocks in the pool, on any device. By default, what half of the memory left after the weights holds.",
+        "Blocks in the pool, on any device. On a CPU, the default fills half of what the weights leave.",
     )
-    gpu_memory_utilization: float | None = option(None, checks.number(0, 1, above=True), "No effect on a CPU.")
-    enforce_eager: bool = option(False, checks.BOOLEAN, "No effect on a CPU.")
+    gpu_memory_utilization: float | None = option(
+        None,
+        checks.number(0, 1, above=True),
+        "The share of a GPU's memory for weights, buffers and the pool: 0.9 by default.",
+    )
+    enforce_eager: bool = option(
+        False, checks.BOOLEAN, "On a GPU, launch kernels one by one instead of replaying CUDA graphs."
+    )
     tensor_parallel_size: int = option(
         1,
         checks.Check("1, since the model runs in one worker", lambda x: x == 1),
@@ -179,13 +195,17 @@ class Options(OptionGroup):
     )
     disable_log_stats: bool = option(False, checks.BOOLEAN, "Do not log statistics every 10 s while busy.")
 
-    def idle_flags(self) -> list[str]:
+    def idle_flags(self, on_gpu: bool = False) -> list[str]:
         """Those that were set and make no difference."""
-        idle = ["gpu_memory_utilization", "enforce_eager", "distributed_executor_backend"]
-        return [flag(name) for name in idle if getattr(self, name)]
+        idle = ["num_threads"] if on_gpu else ["gpu_memory_utilization", "enforce_eager"]
+        flags = [flag(name) for name in (*idle, "distributed_executor_backend") if getattr(self, name)]
+        return flags if on_gpu or self.deterministic else [*flags, "--no-deterministic"]
 
-    def notices(self) -> list[str]:
-        return [f"{name} has no effect on one CPU worker" for name in self.idle_flags()]
+    def notices(self, on_gpu: bool = False) -> list[str]:
+        return [
+            f"{name} has no effect on one {'GPU' if on_gpu else 'CPU'} worker"
+            for name in self.idle_flags(on_gpu)
+        ]
 
     @property
     def bits(self) -> int | None:

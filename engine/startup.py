@@ -13,6 +13,7 @@ import trio
 
 from creche.engine.api import CheckGrammar, Engine, Offload
 from creche.engine.device.actor import DeviceActor, DeviceRestarts
+from creche.engine.device.gpus import choose_gpu
 from creche.engine.device.process import LOADER_COMMAND, Workers
 from creche.engine.device.protocol import DeviceLostError, OpenDevice
 from creche.engine.device.sizing import size_up
@@ -75,18 +76,19 @@ async def open_parts(
 ) -> AsyncIterator[Parts]:
     """The parts of a real model, run by a worker process."""
     in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
-    for notice in options.notices():
-        log.info("%s", notice)
     checkpoint = await in_thread(find_checkpoint, model, options)
     config = checkpoint.config
-    await in_thread(size_up, config, options)  # refuses what it can before any process starts
+    gpu = await in_thread(choose_gpu, config, options)
+    for notice in options.notices(on_gpu=gpu is not None):
+        log.info("%s", notice)
+    await in_thread(partial(size_up, config, options, gpu=gpu))  # refuses what it can before any process starts
     eos_token_ids = tuple(
         sorted({t for t in checkpoint.generation.eos_token_ids if 0 <= t < config.vocab_size})
     )
     vocabulary = Vocabulary(
         str(checkpoint.tokenizer_folder / "tokenizer.json"), config.vocab_size, eos_token_ids
     )
-    load = Load(config, tuple(map(str, checkpoint.shards)), options, None, vocabulary)
+    load = Load(config, tuple(map(str, checkpoint.shards)), options, None, vocabulary, gpu)
     async with aclosing(Workers(load, loader_command)) as workers, aclosing(Checker(vocabulary)) as checker:
         yield Parts(
             model,

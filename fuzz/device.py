@@ -43,6 +43,7 @@ class SimulatedHardware:
     tokens_per_tick: float = 1
     start_ticks: int = 0
     rng: random.Random = attrs.Factory(lambda: random.Random(0))
+    overlaps: bool = False  # starts each job before the results of the one before are known, as a GPU does
 
     @asynccontextmanager
     async def open_device(self, options: Options) -> AsyncIterator[Device]:
@@ -95,12 +96,33 @@ class _Device:
         return self._answers.popleft()
 
     async def run(self) -> None:
+        job: Copy | list[Span] | None = None
         while True:
-            while not self._backlog:
+            while job is None and not self._backlog:
                 await self._work.collect()
-            job = self._backlog.take()
-            self._answers.append(await (self._copy(job) if isinstance(job, Copy) else self._step(job)))
+            job = self._backlog.take() if job is None else job
+            answer = await (self._copy(job) if isinstance(job, Copy) else self._step(job))
+            job = (
+                self._conclude(job, answer)
+                if isinstance(job, list) and isinstance(answer, StepResult)
+                else None
+            )
+            self._answers.append(answer)
             self._reader.unpark()
+
+    def _conclude(self, spans: list[Span], answer: StepResult) -> Copy | list[Span] | None:
+        """Record a step. If the device overlaps, returns the job that it had already started."""
+        early = self._backlog.take(spans) if self._hardware.overlaps and self._backlog else None
+        self._backlog.record(answer.rows)
+        if not isinstance(early, list):
+            return early
+        sampled = {row.residency_id: (row.token_id or 0,) for row in answer.rows}
+        early = [attrs.evolve(s, token_ids=sampled[s.row.residency_id]) if s.fed else s for s in early]
+        surviving = self._backlog.surviving(early)
+        for span in early:
+            if span not in surviving:  # too late to skip: it writes its KV, and has no result
+                self._store.compute(attrs.evolve(span, samples=False))
+        return surviving
 
     async def _copy(self, copy: Copy) -> Copied:
         await trio.sleep(TICK_S * self._hardware.rng.randrange(3))
@@ -116,7 +138,6 @@ class _Device:
         if before:
             await trio.sleep(before * TICK_S)
         results = [self._store.compute(span) for span in spans]
-        self._backlog.record(results)
         if before < ticks:
             await trio.sleep((ticks - before) * TICK_S)
         return StepResult(tuple(results), ticks * TICK_S)

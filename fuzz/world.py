@@ -93,7 +93,9 @@ class World:
 
     async def _serve(self, stack: AsyncExitStack, task_status: trio.TaskStatus[creche.Engine]) -> None:
         scenario = self._scenario
-        hardware = SimulatedHardware(**scenario.hardware, rng=random.Random(scenario.seed))
+        hardware = SimulatedHardware(
+            **scenario.hardware, rng=random.Random(scenario.seed), overlaps=scenario.seed % 3 == 2
+        )
         async with open_simulated_engine(hardware, wrap=self._faults, **scenario.options) as engine:
             Monitor(engine._loop.planner, engine.options, self._ranks, self._journal)
             self._ledger = Ledger(scenario, engine, self._journal)

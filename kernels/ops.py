@@ -1,6 +1,7 @@
 """The ops that a model is written in, and that every back end provides.
 
-Activations are contiguous fp32 tensors with one line per token. Ops write into `out` and allocate nothing
+Activations are contiguous tensors with one line per token. The residual stream, router scores and logits are
+fp32; the rest have the back end's `operand_dtype`. Ops write into `out` and allocate nothing
 that outlives them, so a sequence of them can be recorded once and replayed.
 """
 
@@ -27,6 +28,7 @@ class Matrix:
     group_size: int = 0  # of quantized weights
     bias: Tensor | None = None
     order: Tensor | None = None  # see Quantized
+    scales: Tensor | None = None  # if the layout keeps them apart
 
 
 @attrs.frozen(eq=False)
@@ -79,11 +81,17 @@ class Ops(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def operand_dtype(self) -> torch.dtype: ...
+
     def start_threads(self) -> None:
         """Ops run on the calling thread alone until this is called, so that the process can fork first."""
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Long-lived memory, which costs nothing until it is touched."""
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """An fp32 copy, where the ops can read it."""
 
     def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type in which a weight of `dtype` is kept."""

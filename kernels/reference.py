@@ -18,6 +18,7 @@ ROUNDS_INPUTS = 1
 
 class ReferenceOps:
     name = "reference"
+    operand_dtype = torch.float32
 
     def __init__(self, num_threads: int = 1) -> None:
         self._num_threads = num_threads
@@ -27,6 +28,9 @@ class ReferenceOps:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(tuple(shape), dtype=dtype)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(torch.float32, copy=True)
 
     def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32  # torch's 16-bit products are very slow on most CPUs

@@ -1,8 +1,13 @@
+import os
+
 import hypothesis
 import pytest
 
-from support import MODEL
+from support import MODEL, ON_GPU
 from support.servers import server_process
+
+if not ON_GPU:  # before anything imports Triton
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

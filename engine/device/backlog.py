@@ -21,6 +21,7 @@ class Span:
     token_ids: Sequence[int]  # at the row's positions
     samples: bool  # whether the row reaches the last token known
     steerer: Steerer | None = None
+    fed: bool = False  # its one token is still being sampled, by the step before
 
     @property
     def scored(self) -> range:
@@ -65,13 +66,19 @@ class Backlog:
             case Withdraw():
                 self._queued = deque(Step((), ()) if isinstance(job, Step) else job for job in self._queued)
 
-    def take(self) -> Copy | list[Span]:
-        """The next job: a copy, or what is left of a step once ended rows are skipped."""
+    def take(self, running: Sequence[Span] = ()) -> Copy | list[Span]:
+        """The next job: a copy, or what is left of a step once ended rows are skipped.
+
+        `running` is the step before it, if that has not been recorded yet.
+        """
         job = self._queued.popleft()
         if isinstance(job, Copy):
             return job
+        sampling = {span.row.residency_id for span in running if span.samples}
         return [
-            Span(
+            Span(row, context.opening, (0,), True, context.steerer, fed=True)
+            if row.residency_id in sampling
+            else Span(
                 row,
                 context.opening,
                 context.token_ids[row.start : row.stop],
@@ -81,6 +88,10 @@ class Backlog:
             for row in job.rows
             if (context := self._contexts.get(row.residency_id))
         ]
+
+    def surviving(self, spans: Sequence[Span]) -> list[Span]:
+        """Of a step that was taken early, the rows that the step before it did not end."""
+        return [span for span in spans if span.row.residency_id in self._contexts]
 
     def record(self, results: Sequence[RowResult]) -> None:
         """Feed each sampled token to the row's next step. A row that stopped or failed has no next step."""

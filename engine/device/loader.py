@@ -12,6 +12,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from creche.engine.device import wire
@@ -22,25 +23,52 @@ from creche.engine.errors import StartupError
 
 PR_SET_PDEATHSIG = 1
 
+MakeRunner = Callable[[LoadedModel], Runner]
+Start = Callable[[wire.BlockingChannel], Runner]  # in a worker, given its end of the socket
 
-def main(make_runner: Callable[[LoadedModel], Runner] = Runner) -> None:
+
+def main(make_runner: MakeRunner = Runner) -> None:
     engine = wire.BlockingChannel(int(sys.argv[-1]))
     with suppress(EOFError, ConnectionError):
         (load,) = engine.receive(wait=True)
         assert isinstance(load, wire.Load)
-        try:
+        if load.gpu:
+            from creche.engine.device.gpu_loading import load_onto_gpu  # imports Triton, once for all workers
+
+            engine.send(wire.Loaded(0, "", None))
+            start = partial(_start_on_gpu, load_onto_gpu, make_runner)
+        else:
             # Looking at the socket between tensors ends a long load as soon as the engine has gone.
-            model = load_model(load, between_tensors=lambda: engine.receive(wait=False))
-        except StartupError as error:
-            engine.send(wire.Refused(str(error)))
-            return
+            model = _load(engine, lambda: load_model(load, between_tensors=lambda: engine.receive(wait=False)))
+            start = partial(_start_on_cpu, model, make_runner)
         gc.freeze()  # or a worker's collections would copy every page of torch's objects
-        engine.send(wire.Loaded(model.num_blocks, model.summary, model.warning))
-        while _run_one_worker(engine, lambda: make_runner(model)):
+        while _run_one_worker(engine, start):
             pass
 
 
-def _run_one_worker(engine: wire.BlockingChannel, make_runner: Callable[[], Runner]) -> bool:
+def _load(engine: wire.BlockingChannel, read: Callable[[], LoadedModel]) -> LoadedModel:
+    try:
+        model = read()
+    except StartupError as error:
+        engine.send(wire.Refused(str(error)))
+        sys.exit()
+    engine.send(wire.Loaded(model.num_blocks, model.summary, model.warning))
+    return model
+
+
+def _start_on_cpu(model: LoadedModel, make_runner: MakeRunner, engine: wire.BlockingChannel) -> Runner:
+    return make_runner(model)
+
+
+def _start_on_gpu(
+    read: Callable[[wire.Load], LoadedModel], make_runner: MakeRunner, engine: wire.BlockingChannel
+) -> Runner:
+    (load,) = engine.receive(wait=True)
+    assert isinstance(load, wire.Load)
+    return make_runner(_load(engine, lambda: read(load)))
+
+
+def _run_one_worker(engine: wire.BlockingChannel, start: Start) -> bool:
     order, fds, _, _ = socket.recv_fds(engine.socket, 1, 1)
     if order != wire.FORK:
         return False
@@ -48,7 +76,7 @@ def _run_one_worker(engine: wire.BlockingChannel, make_runner: Callable[[], Runn
     pid = os.fork()
     if pid == 0:
         engine.socket.close()
-        _be_worker(fds[0], loader_pid, make_runner)
+        _be_worker(fds[0], loader_pid, start)
     os.close(fds[0])
     try:
         order = engine.socket.recv(1)
@@ -59,12 +87,13 @@ def _run_one_worker(engine: wire.BlockingChannel, make_runner: Callable[[], Runn
     return order == wire.REAP
 
 
-def _be_worker(fd: int, loader_pid: int, make_runner: Callable[[], Runner]) -> NoReturn:
+def _be_worker(fd: int, loader_pid: int, start: Start) -> NoReturn:
     try:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() == loader_pid:
-            serve(wire.BlockingChannel(fd), make_runner)
+            engine = wire.BlockingChannel(fd)
+            serve(engine, lambda: start(engine))
     finally:
         os._exit(1)
 

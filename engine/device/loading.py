@@ -8,6 +8,7 @@ import attrs
 import torch
 from tqdm import tqdm
 
+from creche.engine.device.driver import CpuDriver, Driver
 from creche.engine.device.resources import available_memory_bytes, return_freed_memory
 from creche.engine.device.sizing import GIB, Sizing, size_pool, size_up
 from creche.engine.device.wire import Load
@@ -18,6 +19,7 @@ from creche.engine.models.layout import embedding_of
 from creche.engine.models.weights import DummyWeights, Weights
 from creche.engine.options import Options
 from creche.kernels.backends import choose_backend
+from creche.kernels.ops import Ops
 
 __all__ = ["GIB", "LoadedModel", "load_model", "size_pool"]
 
@@ -32,16 +34,32 @@ class LoadedModel:
     summary: str
     warning: str | None
     matchers: Matchers | None
+    make_driver: Callable[[Model, Options], Driver] = CpuDriver
 
 
 def load_model(load: Load, between_tensors: Callable[[], object] = lambda: None) -> LoadedModel:
-    config, options = load.config, load.options
+    weights, sizing = open_weights(load)
+    options = load.options
+    num_blocks = load.num_blocks or sizing.num_blocks(available_memory_bytes())
+    ops, _ = choose_backend(
+        sizing.backend, sizing.num_threads, options.block_size, exact=options.dtype == "float32"
+    )
+    decoder = read_decoder(sizing, weights, ops, sizing.max_length(num_blocks), between_tensors)
+    return loaded(load, sizing, decoder, num_blocks, f"{ops.name} on {sizing.num_threads} threads")
+
+
+def open_weights(load: Load) -> tuple[Weights, Sizing]:
     torch.set_num_threads(1)  # OpenMP's threads would not survive the fork
+    config, options = load.config, load.options
     weights = DummyWeights(()) if options.load_format == "dummy" else Weights(load.shards)
     stored = None if config.foreign else str(weights.dtype(f"{embedding_of(config).name}.weight"))
-    sizing = size_up(config, options, stored and stored.removeprefix("torch."))
-    num_blocks = load.num_blocks or sizing.num_blocks(available_memory_bytes())
+    return weights, size_up(config, options, stored and stored.removeprefix("torch."), load.gpu)
 
+
+def read_decoder(
+    sizing: Sizing, weights: Weights, ops: Ops, max_length: int, between_tensors: Callable[[], object]
+) -> Model:
+    config, options, dtype = sizing.config, sizing.options, getattr(torch, sizing.dtype)
     tqdm.monitor_interval = 0  # its monitor is a thread
     with tqdm(
         desc="Loading weights",
@@ -57,13 +75,25 @@ def load_model(load: Load, between_tensors: Callable[[], object] = lambda: None)
             between_tensors()
             return_freed_memory()
 
-        decoder = _read(sizing, weights, sizing.max_length(num_blocks), on_read)
-        on_read(0)
+        decoder: Model
+        if config.foreign:
+            from creche.engine.models.foreign_loading import load_foreign  # takes seconds to import
 
+            decoder = load_foreign(config, options, ops, dtype, max_length, on_read)
+        else:
+            assembly = Assembly(config, weights, ops, dtype, options.bits, on_read)
+            decoder = assembly.decoder(max_length)
+            assembly.check_nothing_is_left(truncated="num_hidden_layers" in (options.hf_overrides or {}))
+    return_freed_memory()
+    return decoder
+
+
+def loaded(load: Load, sizing: Sizing, decoder: Model, num_blocks: int, backend: str) -> LoadedModel:
+    options = load.options
     summary = (
-        f"Back end {decoder.ops.name} on {sizing.num_threads} threads; weights {sizing.weights_format}, "
-        f"{sizing.weight_bytes / GIB:.2f} GiB; KV {sizing.kv_dtype}, "
-        f"{num_blocks * options.block_size:,} tokens in up to {num_blocks * sizing.block_bytes / GIB:.2f} GiB"
+        f"Back end {backend}; weights {sizing.weights_format}, {sizing.weight_bytes / GIB:.2f} GiB; "
+        f"KV {sizing.kv_dtype}, {num_blocks * options.block_size:,} tokens in up to "
+        f"{num_blocks * sizing.block_bytes / GIB:.2f} GiB"
     )
     num_host_blocks = (
         int(options.swap_space * GIB // sizing.block_bytes) if options.preemption_mode == "swap" else 0
@@ -75,18 +105,3 @@ def load_model(load: Load, between_tensors: Callable[[], object] = lambda: None)
     return LoadedModel(
         decoder, options, kv_dtype, num_blocks, num_host_blocks, summary, sizing.warning, matchers
     )
-
-
-def _read(sizing: Sizing, weights: Weights, max_length: int, on_read: Callable[[int], object]) -> Model:
-    config, options, dtype = sizing.config, sizing.options, getattr(torch, sizing.dtype)
-    ops, _ = choose_backend(
-        sizing.backend, sizing.num_threads, options.block_size, exact=options.dtype == "float32"
-    )
-    if config.foreign:
-        from creche.engine.models.foreign_loading import load_foreign  # takes seconds to import
-
-        return load_foreign(config, options, ops, dtype, max_length, on_read)
-    assembly = Assembly(config, weights, ops, dtype, options.bits, on_read)
-    decoder = assembly.decoder(max_length)
-    assembly.check_nothing_is_left(truncated="num_hidden_layers" in (options.hf_overrides or {}))
-    return decoder

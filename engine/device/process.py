@@ -1,7 +1,8 @@
 """The engine's side of a worker process.
 
 Two children take part. The *loader* imports torch and packs the weights, once. Each *worker* is a fork of
-it that shares those pages, so replacing a worker reads, imports and packs nothing.
+it that shares those pages, so replacing a worker reads, imports and packs nothing. A GPU's memory
+cannot be shared that way, so there the loader only imports, and each worker reads the weights.
 """
 
 import logging
@@ -53,6 +54,8 @@ class Workers:
         try:
             with theirs:
                 await loader.send(wire.FORK, attach=theirs)
+            if self._load.gpu:
+                await self._load_through(channel)
             yield _Worker(await channel.receive(), channel)
         except ClosedError:
             closed = True
@@ -74,8 +77,11 @@ class Workers:
         self._loader = await Child.spawn(self._command)
         channel = self._loader.channel
         try:
-            await channel.send(wire.encode(self._load))
-            loaded: wire.Loaded = await channel.receive()
+            if self._load.gpu:
+                await channel.send(wire.encode(self._load))
+                await channel.receive()
+            else:
+                await self._load_through(channel)
         except BaseException as error:
             await self.aclose()
             if isinstance(error, DeviceLostError):
@@ -83,11 +89,15 @@ class Workers:
                     "the process that loads the model died; with no error above, it ran out of memory"
                 ) from None
             raise
+        return channel
+
+    async def _load_through(self, channel: Channel) -> None:
+        await channel.send(wire.encode(self._load))
+        loaded: wire.Loaded = await channel.receive()
         self._load = attrs.evolve(self._load, num_blocks=loaded.num_blocks)
         log.info("%s", loaded.summary)
         if loaded.warning:
             log.warning("%s", loaded.warning)
-        return channel
 
     async def _reap(self, loader: Channel) -> str:
         """Say how the worker ended, once it is dead. If the loader cannot tell, it goes too."""

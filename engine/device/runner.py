@@ -3,21 +3,38 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from itertools import islice
+from functools import cache, lru_cache
+from itertools import chain, islice
 
+import attrs
 import torch
 from torch import Tensor
 
 from creche.engine.device.backlog import Span
+from creche.engine.device.driver import Fence
 from creche.engine.device.loading import LoadedModel
 from creche.engine.device.protocol import Copy, DeviceInfo, Logprob, Opening, Recipe, Row, RowResult, Speed
-from creche.engine.device.sampler import Line, Reading, lines_of, read_logits
+from creche.engine.device.sampler import Line, Reading, lines_of
 from creche.engine.device.sizing import cache_shape
 from creche.engine.models.decoder import Activations
 from creche.kernels.ops import Batch
 
-MAX_LINES = 64  # logits are computed this many at a time, so scoring a long prompt takes bounded memory
+
+@attrs.frozen
+class Launched:
+    """A step that the device may still be working on."""
+
+    spans: Sequence[Span]
+    fence: Fence
+    _counts: Sequence[int]  # of each span's lines
+    _readers: Sequence[Callable[[], list[Reading]]]
+
+    def results(self) -> list[RowResult]:
+        self.fence.synchronize()
+        readings = chain.from_iterable(read() for read in self._readers)
+        return [
+            _result(span, list(islice(readings, n))) for span, n in zip(self.spans, self._counts, strict=True)
+        ]
 
 
 class Runner:
@@ -27,54 +44,83 @@ class Runner:
         self._decoder = decoder = model.decoder
         ops, config, options = decoder.ops, decoder.config, model.options
         ops.start_threads()
+        self._driver = driver = model.make_driver(decoder, options)
+        self.overlaps = driver.overlaps
 
-        self._cache = ops.empty(cache_shape(config, model.num_blocks, options.block_size), model.kv_dtype)
-        self._host = ops.empty(cache_shape(config, model.num_host_blocks, options.block_size), model.kv_dtype)
+        # One block lies beyond the pool, for the tokens that pad a step.
+        self._cache = ops.empty(cache_shape(config, model.num_blocks + 1, options.block_size), model.kv_dtype)
+        self._host = driver.swap_space((model.num_host_blocks, *self._cache[:, :, 0].shape), model.kv_dtype)
         max_tokens = options.max_num_batched_tokens
-        table_size = options.num_slots * -(-decoder.max_length // options.block_size)
-        inputs = [
-            torch.empty(size, dtype=torch.int32) for size in (max_tokens, max_tokens, max_tokens, table_size)
-        ]
-        self._batch = Batch(*inputs)
-        self._inputs = [tensor.numpy() for tensor in inputs]  # numpy fills them from lists far faster
+        table_size = options.num_slots * -(-decoder.max_length // options.block_size) + 1
+        self._inputs = [ops.empty((size,), torch.int32) for size in (*[max_tokens] * 3, table_size)]
         self._activations = Activations.empty(config, ops, max_tokens)
-        self._logits = ops.empty((MAX_LINES, config.vocab_size), torch.float32)
-        self._picked = Activations.empty(config, ops, MAX_LINES)
-        self._head = lru_cache(maxsize=MAX_LINES)(self._record_head)
-        self._forward = lru_cache(maxsize=128)(self._record_forward)
+        self._picked = Activations.empty(config, ops, driver.max_lines)
+        self._logits = ops.empty((driver.max_lines, config.vocab_size), torch.float32)
+        self._forward = lru_cache(maxsize=None if driver.warm_sizes else 128)(
+            self._record_forward
+        )  # graphs stay
+        self._head = cache(self._record_head)
+        self._firsts: dict[int, int] = {}  # by residency: its first token in the last forward pass
+        self._lasts: dict[int, int] = {}  # and its last line in the last step that was sampled
 
     def run(self, spans: Sequence[Span]) -> list[RowResult]:
+        self.forward(spans)
+        return self.sample(spans).results()
+
+    def forward(self, spans: Sequence[Span]) -> None:
         token_ids: list[int] = []
         positions: list[int] = []
         table_starts: list[int] = []
-        tables: list[int] = []
-        lines: list[list[Line]] = []
+        tables = [self._model.num_blocks]
+        self._firsts = {}
         for span in spans:
-            lines.append(lines_of(span, first_index=len(token_ids)))
+            self._firsts[span.row.residency_id] = len(token_ids)
             token_ids += span.token_ids
             positions += range(span.row.start, span.row.stop)
             table_starts += [len(tables)] * len(span.token_ids)
             tables += span.row.blocks
-        for buffer, values in zip(self._inputs, (token_ids, positions, table_starts, tables), strict=True):
-            buffer[: len(values)] = values
+        padding = [0] * (self._driver.padded(len(token_ids)) - len(token_ids))
+        columns = token_ids + padding, positions + padding, table_starts + padding, tables
+        for buffer, values in zip(self._inputs, columns, strict=True):
+            self._driver.upload(buffer, values)
+        if fed := [span.row.residency_id for span in spans if span.fed]:
+            lines = {self._firsts[residency_id]: self._lasts[residency_id] for residency_id in fed}
+            self._driver.feed(self._inputs[0], [lines.get(index, -1) for index in range(max(lines) + 1)])
+        self._forward(len(columns[0]))()
 
-        self._forward(len(token_ids))()
-        readings = iter(self._read([line for some in lines for line in some]))
-        return [
-            _result(span, list(islice(readings, len(some)))) for span, some in zip(spans, lines, strict=True)
-        ]
+    def sample(self, spans: Sequence[Span]) -> Launched:
+        """For those rows of the last forward pass that are still wanted."""
+        lines: list[Line] = []
+        counts, readers = [], []
+        self._lasts = {}
+        for span in spans:
+            own = lines_of(span, self._firsts[span.row.residency_id])
+            lines += own
+            counts.append(len(own))
+            self._lasts[span.row.residency_id] = len(lines) - 1
+        for first in range(0, len(lines), self._driver.max_lines):
+            some = lines[first : first + self._driver.max_lines]
+            readers.append(self._driver.read(self.logits([line.index for line in some]), some, first))
+        return Launched(spans, self._driver.fence(), counts, readers)
 
     def logits(self, indices: list[int]) -> Tensor:
-        """Of up to MAX_LINES tokens of the last step. The next call overwrites them."""
-        return self._head(len(indices))(indices)
+        """Of some tokens of the last forward pass, up to `max_lines`. The next call overwrites them."""
+        size = self._driver.padded(len(indices))
+        replay, hidden, logits = self._head(size)
+        self._driver.pick(hidden, self._activations.hidden, indices + [0] * (size - len(indices)))
+        replay()
+        return logits if size == len(indices) else logits[: len(indices)]
 
-    def copy(self, copy: Copy) -> None:
-        source, target = (self._cache, self._host) if copy.to_host else (self._host, self._cache)
-        for source_block, target_block in zip(copy.sources, copy.targets, strict=True):
-            target[:, :, target_block] = source[:, :, source_block]
+    def copy(self, copy: Copy) -> Fence:
+        pool = self._cache.movedim(2, 0)
+        source, target = (pool, self._host) if copy.to_host else (self._host, pool)
+        pairs = [(source[a], target[b]) for a, b in zip(copy.sources, copy.targets, strict=True)]
+        return self._driver.copy(pairs, to_host=copy.to_host)
 
     def warm_up(self) -> DeviceInfo:
-        """Run a few steps in the first block, and time them for the planner's first estimate."""
+        """Compile and capture all that will run. Then time a few steps in the first block, for the planner."""
+        for size in self._driver.warm_sizes:
+            self._warm(size)
         config, options = self._decoder.config, self._model.options
         per_token = config.num_layer_weights
         sample_cost = config.vocab_size * config.hidden_size / per_token
@@ -96,30 +142,23 @@ class Runner:
         self.run([Span(Row(0, 0, num_tokens, (0,)), Opening(0, token_ids, recipe, (0, 0)), token_ids, True)])
         return time.perf_counter() - began
 
-    def _record_forward(self, num_tokens: int) -> Callable[[], None]:
-        batch, activations = self._batch.first(num_tokens), self._activations.first(num_tokens)
-        return self._decoder.record(lambda: self._decoder.forward(batch, self._cache, activations))
+    def _warm(self, size: int) -> None:
+        """A step of nothing but padding."""
+        for buffer, values in zip(self._inputs, (*[[0] * size] * 3, [self._model.num_blocks]), strict=True):
+            self._driver.upload(buffer, values)
+        self._forward(size)()
+        lines = [Line(0, num_top=1)] * min(size, self._driver.max_lines)
+        self._driver.read(self.logits([0] * len(lines)), lines, 0)
+        self._driver.fence().synchronize()
 
-    def _record_head(self, num_lines: int) -> Callable[[list[int]], Tensor]:
-        """A function from the indices of that many tokens to their logits."""
-        picked, logits = self._picked.first(num_lines), self._logits[:num_lines]
-        hidden, target = self._activations.hidden.numpy(), picked.hidden.numpy()
-        replay = self._decoder.record(lambda: self._decoder.logits(logits, picked))
+    def _record_forward(self, size: int) -> Callable[[], None]:
+        batch, activations = Batch(*self._inputs).first(size), self._activations.first(size)
+        return self._driver.record(lambda: self._decoder.forward(batch, self._cache, activations), size)
 
-        def head(indices: list[int]) -> Tensor:
-            target[:] = hidden.take(indices, axis=0)
-            replay()
-            return logits
-
-        return head
-
-    def _read(self, lines: Sequence[Line]) -> list[Reading]:
-        readings = []
-        for first in range(0, len(lines), MAX_LINES):
-            some = lines[first : first + MAX_LINES]
-            logits = self.logits([line.index for line in some])
-            readings += read_logits(self._decoder.ops, logits, some)
-        return readings
+    def _record_head(self, size: int) -> tuple[Callable[[], None], Tensor, Tensor]:
+        """The calls, their input and their output."""
+        picked, logits = self._picked.first(size), self._logits[:size]
+        return self._driver.record(lambda: self._decoder.logits(logits, picked), size), picked.hidden, logits
 
 
 def _result(span: Span, readings: Sequence[Reading]) -> RowResult:

@@ -16,6 +16,7 @@ from creche.engine.errors import first_line
 from creche.kernels.ops import Draw, Ops
 
 MIN_LOGPROB = -9999.0  # JSON has no -inf
+NOT_FINITE = "the model's logits were not finite"
 GREEDY = Draw(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, uniform=0.0)
 
 
@@ -89,7 +90,7 @@ def _read_together(ops: Ops, logits: Tensor, lines: Sequence[Line]) -> list[Read
         if index in dead_ends:
             readings.append(dead_ends[index])
         elif token_id is None:
-            readings.append("the model's logits were not finite")
+            readings.append(NOT_FINITE)
         elif line.num_top is None:
             readings.append(Logprob(token_id, math.nan, ()))
         else:

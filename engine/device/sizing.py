@@ -4,6 +4,7 @@ import math
 
 import attrs
 
+from creche.engine.device.gpus import Gpu
 from creche.engine.device.resources import available_cores
 from creche.engine.errors import StartupError
 from creche.engine.models.config import ModelConfig
@@ -15,6 +16,8 @@ from creche.kernels.cpu.library import usable_libraries
 GIB = 2**30
 RESERVE_BYTES = GIB // 2  # for the engine's process, which is loading its tokenizer meanwhile
 POOL_SHARE = 0.5  # of the memory that is left; the machine has other uses for it
+GPU_SHARE = 0.9
+GPU_RESERVE_BYTES = GIB // 4  # for what CUDA allocates late
 NAMED_DTYPES = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
 FOREIGN_NOTICE = (
     "This model runs on its code in transformers. Requests keep every guarantee but one: an answer's last bits "
@@ -31,10 +34,13 @@ class Sizing:
     backend: str
     warning: str | None
     num_threads: int
+    gpu: Gpu | None = None
 
     @property
     def dtype(self) -> str:
-        """Widening a weight is exact and is done as it is used, so float32 need not store them wider."""
+        """A CPU widens each weight as it uses it, so there float32 need not store them wider."""
+        if self.gpu and self.options.dtype == "float32":
+            return "float32"
         return NAMED_DTYPES.get(self.options.dtype, self.stored_dtype)
 
     @property
@@ -69,6 +75,21 @@ class Sizing:
             self.options, self.config.context_length, available_bytes, model_bytes, self.block_bytes
         )
 
+    def num_gpu_blocks(self, total_bytes: int, used_bytes: int, free_bytes: int) -> int:
+        """Given what the weights and a step's buffers use, and what they and other programs leave free."""
+        options, share = self.options, self.options.gpu_memory_utilization or GPU_SHARE
+        free_bytes -= GPU_RESERVE_BYTES
+        budget = min(int(total_bytes * share) - used_bytes, free_bytes)
+        num_blocks = options.num_gpu_blocks_override or budget // self.block_bytes
+        if num_blocks < 1 or num_blocks * self.block_bytes > free_bytes:
+            raise StartupError(
+                f"not enough GPU memory: the model takes {used_bytes / GIB:.2f} of {total_bytes / GIB:.2f} "
+                f"GiB, which leaves {max(budget, 0) / GIB:.2f} for the pool; raise --gpu-memory-utilization, "
+                "lower --num-gpu-blocks-override, stop other programs or use a smaller model"
+            )
+        _check_longest_fits(options, num_blocks)
+        return num_blocks
+
     def max_length(self, num_blocks: int) -> int:
         return min(
             self.options.max_model_len or self.config.context_length, num_blocks * self.options.block_size
@@ -93,9 +114,13 @@ class Sizing:
         return bits / 8 + 4 / 32 if bits else _itemsize(self.dtype)
 
 
-def size_up(config: ModelConfig, options: Options, stored_dtype: str | None = None) -> Sizing:
+def size_up(
+    config: ModelConfig, options: Options, stored_dtype: str | None = None, gpu: Gpu | None = None
+) -> Sizing:
     try:
-        backend, warning = resolve(options.kernels, usable_libraries(), options.block_size)
+        backend, warning = (
+            ("triton", None) if gpu else resolve(options.kernels, usable_libraries(), options.block_size)
+        )
     except BackendError as error:
         raise StartupError(str(error)) from error
     if (options.max_model_len or 0) > config.context_length:
@@ -106,7 +131,9 @@ def size_up(config: ModelConfig, options: Options, stored_dtype: str | None = No
     if stored_dtype not in ("bfloat16", "float16"):
         stored_dtype = "float32"
     warning = " ".join(filter(None, [warning, FOREIGN_NOTICE if config.foreign else None])) or None
-    return Sizing(config, options, stored_dtype, backend, warning, options.num_threads or available_cores())
+    return Sizing(
+        config, options, stored_dtype, backend, warning, options.num_threads or available_cores(), gpu
+    )
 
 
 def cache_shape(config: ModelConfig, num_blocks: int, block_size: int) -> tuple[int, ...]:
@@ -132,12 +159,16 @@ def size_pool(options: Options, context_length: int, available: int, model_bytes
             f"not enough memory: {available / GIB:.2f} GiB is available, too little for {needs} and a pool; "
             + (remedies if needs.endswith("model") else f"lower those flags, or {remedies}")
         )
-    if options.max_model_len and num_blocks < blocks_per_request:
+    _check_longest_fits(options, num_blocks)
+    return num_blocks
+
+
+def _check_longest_fits(options: Options, num_blocks: int) -> None:
+    if num_blocks * options.block_size < (options.max_model_len or 0):
         raise StartupError(
             f"--max-model-len is {options.max_model_len} but the pool holds {num_blocks * options.block_size} "
             "tokens: lower it, or raise --num-gpu-blocks-override"
         )
-    return num_blocks
 
 
 def _itemsize(dtype: str) -> int:

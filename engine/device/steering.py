@@ -28,8 +28,8 @@ class Steerer:
         self._output = list(opening.token_ids[rules.num_prompt_tokens :])
         self._counts = Counter(self._output)
         self._seen = set(opening.token_ids) if rules.repetition_penalty != 1 else set()
-        self._biased = np.array([token_id for token_id, _ in rules.logit_bias], np.intp)
-        self._biases = np.array([bias for _, bias in rules.logit_bias], np.float32)
+        self.biased = np.array([token_id for token_id, _ in rules.logit_bias], np.intp)
+        self.biases = np.array([bias for _, bias in rules.logit_bias], np.float32)
         self._allowed = np.array(rules.allowed_token_ids or (), np.intp)
         self._matcher: LLMatcher | None = None
         self._grammar_eos: list[int] = []
@@ -50,11 +50,28 @@ class Steerer:
             self._follow(length)
 
     def steer(self, logits: NDArray[np.float32]) -> None:
+        """Bias, then the repetition penalty, then `constrain`. A GPU does the first two for itself."""
         rules = self._rules
+        if rules.logit_bias:
+            logits[self.biased] += self.biases
+        if rules.repetition_penalty != 1:
+            ids = self.repeated
+            seen = logits[ids]
+            logits[ids] = np.where(seen > 0, seen / rules.repetition_penalty, seen * rules.repetition_penalty)
+        self.constrain(logits)
+
+    @property
+    def repetition_penalty(self) -> float:
+        return self._rules.repetition_penalty
+
+    @property
+    def repeated(self) -> NDArray[np.intp]:
+        return np.fromiter(self._seen, np.intp)
+
+    def constrain(self, logits: NDArray[np.float32]) -> None:
+        """Only adds and bans, so on zeros it gives what to add to logits that are still being computed."""
         if self._problem is not None:
             raise DeadEndError(self._problem)
-        if rules.logit_bias:
-            logits[self._biased] += self._biases
         self._penalize(logits)
         may_end = self._apply_grammar(logits) if self._matcher is not None else False
         self._ban(logits)
@@ -76,10 +93,6 @@ class Steerer:
 
     def _penalize(self, logits: NDArray[np.float32]) -> None:
         rules = self._rules
-        if rules.repetition_penalty != 1:
-            ids = np.fromiter(self._seen, np.intp)
-            seen = logits[ids]
-            logits[ids] = np.where(seen > 0, seen / rules.repetition_penalty, seen * rules.repetition_penalty)
         if rules.presence_penalty or rules.frequency_penalty:
             counts = np.fromiter(self._counts.values(), np.float32)
             logits[np.fromiter(self._counts, np.intp)] -= (

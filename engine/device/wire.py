@@ -12,6 +12,7 @@ from collections import deque
 import attrs
 import msgspec
 
+from creche.engine.device.gpus import Gpu
 from creche.engine.device.protocol import (
     Close,
     Compile,
@@ -31,13 +32,14 @@ from creche.engine.options import Options
 
 @attrs.frozen
 class Load:
-    """The first message to the loader."""
+    """The first message to the loader; or with a GPU to each worker, since only that can reach it."""
 
     config: ModelConfig
     shards: tuple[str, ...]
     options: Options
     num_blocks: int | None  # set if an earlier loader has already sized the pool
     vocabulary: Vocabulary | None = None  # for grammars
+    gpu: Gpu | None = None
 
 
 @attrs.frozen

@@ -2,7 +2,6 @@
 
 import re
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,8 @@ from typing import Any, NoReturn, cast
 
 from creche.engine.device import wire
 from creche.engine.device.backlog import Backlog
-from creche.engine.device.protocol import Compile, Compiled, Copied, Copy, Fault, StepResult
+from creche.engine.device.pipeline import Pipeline
+from creche.engine.device.protocol import Compile, Compiled, Fault
 from creche.engine.device.runner import Runner
 from creche.engine.device.steering import Steerer
 from creche.engine.errors import first_line
@@ -35,6 +35,7 @@ def serve(engine: wire.BlockingChannel, make_runner: Callable[[], Runner]) -> No
 def _run(engine: wire.BlockingChannel, runner: Runner) -> NoReturn:
     engine.send(runner.warm_up())
     backlog = Backlog()
+    pipeline = Pipeline(runner, backlog, engine.send)
     threading.stack_size(COMPILER_STACK_BYTES)
     compiler = ThreadPoolExecutor(max_workers=1)  # llguidance lets go of the interpreter lock
 
@@ -47,19 +48,9 @@ def _run(engine: wire.BlockingChannel, runner: Runner) -> NoReturn:
         engine.send(Compiled(residency_id))
 
     while True:
-        for command in engine.receive(wait=not backlog):
+        for command in engine.receive(wait=pipeline.is_idle):
             if isinstance(command, Compile):
                 compiler.submit(compile_grammar, command.opening.residency_id, backlog.open(command.opening))
             else:
                 backlog.accept(cast(Any, command))
-        if not backlog:
-            continue
-        job = backlog.take()
-        if isinstance(job, Copy):
-            runner.copy(job)
-            engine.send(Copied())
-        else:
-            began = time.perf_counter()
-            results = runner.run(job) if job else []
-            backlog.record(results)
-            engine.send(StepResult(tuple(results), time.perf_counter() - began))
+        pipeline.advance()

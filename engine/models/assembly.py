@@ -37,7 +37,7 @@ class Assembly:
         if self.bits or not config.tied_embeddings:
             head = attrs.evolve(self, bits=self.bits and 8)._matrix(head_of(config))
         layers = tuple(self._layer(index) for index in range(config.num_layers))
-        table = rotations(config.rope, config.head_dim, max_length)
+        table = self.ops.place(rotations(config.rope, config.head_dim, max_length))
         return Decoder(config, self.ops, embedding, layers, self._norm("model.norm"), head, table)
 
     def check_nothing_is_left(self, *, truncated: bool) -> None:
@@ -99,12 +99,12 @@ class Assembly:
         return None
 
     def _norm(self, name: str) -> Tensor:
-        return self.weights.read(f"{name}.weight", self.config.hidden_size).to(torch.float32, copy=True)
+        return self.ops.place(self.weights.read(f"{name}.weight", self.config.hidden_size))
 
     def _qk_norm(self, name: str) -> Tensor:
         config = self.config
         query, key = (self.weights.read(f"{name}.{part}_norm.weight", config.head_dim).float() for part in "qk")
-        return torch.stack([query] * config.num_heads + [key] * config.num_kv_heads)
+        return self.ops.place(torch.stack([query] * config.num_heads + [key] * config.num_kv_heads))
 
 
 def _alike(parts: Sequence[Weight]) -> Sequence[Weight]:

@@ -24,7 +24,10 @@ class Activations:
 
     @classmethod
     def empty(cls, config: ModelConfig, ops: Ops, num_tokens: int) -> "Activations":
-        return cls(*(ops.empty((num_tokens, width), torch.float32) for width in config.activation_widths))
+        dtypes = torch.float32, *[ops.operand_dtype] * 4, torch.float32
+        return cls(
+            *(ops.empty((num_tokens, n), t) for n, t in zip(config.activation_widths, dtypes, strict=True))
+        )
 
     def first(self, num_tokens: int) -> "Activations":
         return Activations(*(buffer[:num_tokens] for buffer in attrs.astuple(self, recurse=False)))

@@ -1,5 +1,6 @@
 """Reading tensors from safetensors shards, one at a time."""
 
+import math
 import zlib
 from collections.abc import Sequence
 
@@ -78,13 +79,25 @@ class DummyWeights(Weights):
         return torch.bfloat16
 
     def read(self, name: str, *shape: int) -> Tensor:
-        tensor = torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03, generator=_seeded(name))
+        tensor = _filled(shape, _pattern(shape, torch.bfloat16).uniform_(-0.03, 0.03, generator=_seeded(name)))
         if name.endswith(("scales", "weight_scale")):
             return tensor.abs_().mul_(0.2)
         return tensor + 1 if "norm" in name else tensor
 
     def read_integers(self, name: str, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.int32).random_(-(2**31), 2**31 - 1, generator=_seeded(name))
+        return _filled(
+            shape, _pattern(shape, torch.int32).random_(-(2**31), 2**31 - 1, generator=_seeded(name))
+        )
+
+
+def _pattern(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Drawing billions of numbers takes minutes, so a large tensor repeats a prime number of them."""
+    return torch.empty(min(math.prod(shape), 1_000_003), dtype=dtype)
+
+
+def _filled(shape: Sequence[int], pattern: Tensor) -> Tensor:
+    size = math.prod(shape)
+    return pattern.repeat(-(-size // len(pattern)))[:size].view(shape)
 
 
 def _seeded(name: str) -> torch.Generator:

@@ -23,6 +23,8 @@ Finish = IntEnum("Finish", "STORE ADD GATE", start=0)
 
 
 class NativeOps:
+    operand_dtype = torch.float32
+
     def __init__(self, instruction_set: str, path: str, num_threads: int = 1, *, exact: bool = True) -> None:
         """Unless `exact`, inputs to bf16 weights are rounded to bf16 where the build multiplies bf16."""
         self.name = f"cpu-{instruction_set}"
@@ -39,6 +41,9 @@ class NativeOps:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self._arena.empty(shape, dtype)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(torch.float32, copy=True)
 
     def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype

@@ -37,6 +37,8 @@ class Packer:
         matrix = Matrix(
             self._panels([_columns(part, kind) for part in parts]), first.shape[0], first.shape[1], kind
         )
+        if kind == Format.PAIRED:
+            matrix = attrs.evolve(matrix, data=matrix.data.view(torch.bfloat16))
         if isinstance(first, Quantized):
             matrix = attrs.evolve(matrix, group_size=first.group_size, order=first.order)
         if bias is not None:

@@ -9,11 +9,14 @@ import click
 import creche
 from creche.cli import vllm_flags
 from creche.cli.flags import model_command, values_for
+from creche.engine.device.gpus import INTERPRETER, choose_gpu
 from creche.engine.device.resources import available_memory_bytes
 from creche.engine.device.sizing import GIB, size_up
 from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.models.config import ModelConfig
 from creche.http.options import ServerOptions
+
+GPU_BUFFER_BYTES = GIB  # a guess at what start-up will measure
 
 
 @model_command
@@ -32,7 +35,6 @@ def doctor(model: str, **values: Any) -> None:
 
 def _examine(model: str, options: creche.Options) -> Iterator[tuple[str, str]]:
     yield "Model", model
-    yield "No effect", ", ".join([*options.idle_flags(), *vllm_flags.accepted()]) or "none of the flags"
     try:
         config = find_checkpoint(model, attrs.evolve(options, load_format="dummy")).config
     except creche.StartupError:
@@ -41,14 +43,24 @@ def _examine(model: str, options: creche.Options) -> Iterator[tuple[str, str]]:
     yield "Supported", f"yes, on {'its code in transformers' if config.foreign else 'the native decoder'}"
     yield "Architecture", _architecture(config)
 
-    sizing, available = size_up(config, options), available_memory_bytes()
+    gpu = choose_gpu(config, options)
+    idle = [*options.idle_flags(on_gpu=gpu is not None), *vllm_flags.accepted()]
+    yield "No effect", ", ".join(idle) or "none of the flags"
+    sizing = size_up(config, options, gpu=gpu)
     backend = sizing.backend if sizing.backend == "reference" else f"cpu-{sizing.backend}"
-    yield "Back end", f"{backend} on {sizing.num_threads} threads"
+    yield "Back end", f"triton on {gpu.name}" if gpu else f"{backend} on {sizing.num_threads} threads"
     if sizing.warning:
         yield "Note", sizing.warning
-    yield "Device", f"cpu, {available / GIB:.2f} GiB available"
+    card = None if gpu == INTERPRETER else gpu
+    available = card.free_bytes if card else available_memory_bytes()
+    yield "Device", f"{'cuda' if card else 'cpu'}, {available / GIB:.2f} GiB available"
     yield "  Weights", f"{sizing.weight_bytes / GIB:.2f} GiB, {sizing.weights_format}"
-    num_blocks = sizing.num_blocks(available)
+    used = sizing.weight_bytes + GPU_BUFFER_BYTES
+    num_blocks = (
+        sizing.num_gpu_blocks(card.total_bytes, used, available - used)
+        if card
+        else sizing.num_blocks(available)
+    )
     per_token = f"{sizing.block_bytes / options.block_size / 1024:.1f} KiB a token"
     yield "  KV", f"up to {num_blocks * sizing.block_bytes / GIB:.2f} GiB, {sizing.kv_dtype}, {per_token}"
     yield (

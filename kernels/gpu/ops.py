@@ -1,0 +1,238 @@
+"""The ops on the Triton kernels. Only `sample` and `log_normalizers` wait for the device.
+
+Whatever varies from step to step reaches a kernel as data or as an unspecialized integer. So the steps of a
+warm-up compile all that will ever run, and a recorded step can be replayed on any rows.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from creche.kernels.gpu import attention, packing, products, routing, rows, sampling
+from creche.kernels.gpu.tiles import Chip, attention_tiles, padded, product_tiles
+from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, Matrix, Weight
+
+SPLIT = 512  # positions
+MAX_SPLIT_TOKENS = 32  # a larger step fills the GPU without sharing out its contexts
+MAX_TOP = 20  # alternatives that `score_into` can report
+SCORE_WIDTH = 3 + 2 * MAX_TOP
+MIN_CUBLAS_ROWS = 17  # fewer wait for memory, and gain more from a fused finish
+ROW_BLOCK, LOGITS_BLOCK = 1024, 4096
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    kernel[grid](*args, **constants)
+
+
+@attrs.frozen
+class TritonOps:
+    device: torch.device
+    operand_dtype: torch.dtype
+    max_length: int  # of any row
+    chip: Chip = attrs.Factory(Chip)
+    deterministic: bool = True
+    launch: Callable[..., None] = launch
+    name: str = "triton"
+
+    def start_threads(self) -> None:
+        pass
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(tuple(shape), dtype=dtype, device=self.device)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, torch.float32, copy=True)
+
+    def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return self.operand_dtype
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        return packing.pack([weight], bias, self.device, self.operand_dtype)
+
+    def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> Matrix:
+        return packing.pack([gate, up], bias, self.device, self.operand_dtype)
+
+    def pack_experts(self, experts: Experts) -> Experts:
+        return attrs.evolve(
+            experts, gate_ups=(packing.stack(experts.gate_ups),), downs=(packing.stack(experts.downs),)
+        )
+
+    def record(self, calls: Callable[[], None]) -> Callable[[], None]:
+        return calls  # a graph needs a stream and padded buffers, which are the runner's
+
+    def embed(self, out: Tensor, table: Matrix, token_ids: Tensor) -> None:
+        width = table.num_inputs
+        self.launch(
+            rows.embed, (len(out), cdiv(width, ROW_BLOCK)), out, table.data, token_ids, width, BLOCK=ROW_BLOCK
+        )
+
+    def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+        self._norm(out, x, weight[None], eps)
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+        self._norm(qkv, qkv, weights, eps)
+
+    def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        self._linear(out, x, matrix, products.STORE)
+
+    def add_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        self._linear(out, x, matrix, products.ADD)
+
+    def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+        self._linear(out, x, matrix, products.GATE)
+
+    def add_experts(self, out: Tensor, x: Tensor, scores: Tensor, experts: Experts) -> None:
+        (num_tokens, count), active = scores.shape, experts.num_active
+        (gate_up,), (down,) = experts.gate_ups, experts.downs
+        chosen, weights = (
+            self.empty((num_tokens, active), torch.int32),
+            self.empty((num_tokens, active), torch.float32),
+        )
+        routes = self.empty((count, num_tokens), torch.int32), self.empty((count,), torch.int32)
+        gated, answers = (self.empty((num_tokens * active, m.num_outputs), x.dtype) for m in (gate_up, down))
+        settings = {"EXPERTS": count, "NORMALIZE": experts.normalize, "BLOCK": padded(count), "num_warps": 1}
+        self.launch(routing.choose, (num_tokens,), chosen, weights, scores, ACTIVE=active, **settings)
+        self.launch(routing.group, (count,), *routes, chosen, num_tokens, ACTIVE=active, BLOCK=ROW_BLOCK)
+        self._product(gated, x, gate_up, products.GATE, num_tokens, routes, rows_per_input=active)
+        self._product(answers, gated, down, products.STORE, num_tokens, routes)
+        grid = num_tokens, cdiv(down.num_outputs, ROW_BLOCK)
+        self.launch(
+            routing.combine, grid, out, answers, weights, down.num_outputs, ACTIVE=active, BLOCK=ROW_BLOCK
+        )
+
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch) -> None:
+        shape = _heads(qkv, cache)
+        blocks = {
+            "GROUP_BLOCK": self._attention_tiles(shape)["GROUP_BLOCK"],
+            "HALF_BLOCK": padded(shape["DIM"] // 2),
+        }
+        grid = len(qkv), shape["KV_HEADS"]
+        self.launch(
+            rows.rope_and_store, grid, qkv, rotations, *_paged(cache, batch), **shape, **blocks, num_warps=1
+        )
+
+    def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, rule: Attention = CAUSAL) -> None:
+        shape, num_tokens = _heads(qkv, cache), len(qkv)
+        heads, dim, tiles = shape["HEADS"], shape["DIM"], self._attention_tiles(shape)
+        num_splits = cdiv(self.max_length, SPLIT) if num_tokens <= MAX_SPLIT_TOKENS else 0
+        partials = self.empty((max(num_tokens * heads * num_splits * (dim + 2), 1),), torch.float32)
+        sharers = min(max(num_splits, 1), cdiv(4 * self.chip.num_cores, num_tokens * shape["KV_HEADS"]))
+        common = {"SPLIT": SPLIT, "enable_fp_fusion": False}
+        self.launch(
+            attention.attend,
+            (num_tokens, shape["KV_HEADS"], sharers),
+            *(out, partials, qkv, *_paged(cache, batch), num_tokens, num_splits),
+            *(rule.window, float(rule.scale or dim**-0.5), float(rule.soft_cap)),
+            **shape | tiles | common | {"CAPPED": rule.soft_cap > 0},
+        )
+        if num_splits:
+            args = out, partials, batch.positions, num_splits, rule.window
+            self.launch(
+                attention.merge,
+                (num_tokens, heads),
+                *args,
+                HEADS=heads,
+                DIM=dim,
+                BD=tiles["BD"],
+                num_warps=1,
+                **common,
+            )
+
+    def draw_into(self, token_ids: Tensor, logits: Tensor, draws: Tensor) -> None:
+        """draws: fp32 [lines, 5], from `draw_fields`. A line with no distribution gets -1."""
+        self.launch(
+            sampling.draw,
+            (len(logits),),
+            token_ids,
+            logits,
+            draws,
+            logits.shape[1],
+            BLOCK=LOGITS_BLOCK,
+            num_warps=16,
+        )
+
+    def score_into(self, out: Tensor, logits: Tensor, token_ids: Tensor, num_tops: Tensor) -> None:
+        """out: [lines, SCORE_WIDTH], as `sampling.score` has it. A line whose `num_tops` is -1 is skipped."""
+        args = out, logits, token_ids, num_tops, logits.shape[1]
+        self.launch(sampling.score, (len(logits),), *args, MAX_TOP=MAX_TOP, BLOCK=LOGITS_BLOCK, num_warps=16)
+
+    def log_normalizers(self, logits: Tensor) -> list[float]:
+        out, zeros = (
+            self.empty((len(logits), SCORE_WIDTH), torch.float32),
+            self.empty((len(logits),), torch.int32).zero_(),
+        )
+        self.score_into(out, logits, zeros, zeros)
+        return out[:, 0].tolist()
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
+        token_ids = self.empty((len(logits),), torch.int32)
+        self.draw_into(token_ids, logits, self.place(torch.tensor([draw_fields(draw) for draw in draws])))
+        return [None if token_id < 0 else token_id for token_id in token_ids.tolist()]
+
+    def _norm(self, out: Tensor, x: Tensor, weights: Tensor, eps: float) -> None:
+        num_parts, width = weights.shape
+        sizes = {"BLOCK": padded(width), "num_warps": min(max(padded(width) // 256, 1), 16)}
+        self.launch(rows.rms_norm, (len(x), num_parts), out, x, weights, x.shape[1], width, float(eps), **sizes)
+
+    def _linear(self, out: Tensor, x: Tensor, matrix: Matrix, finish: int) -> None:
+        # cuBLAS would round its sums to 16 bits, which is too coarse for logits and a router's scores.
+        exact = finish == products.STORE and out.dtype != x.dtype
+        if self.deterministic or exact or matrix.scales is not None or len(x) < MIN_CUBLAS_ROWS:
+            self._product(out, x, matrix, finish, len(x))
+        elif finish == products.STORE and matrix.bias is None:
+            torch.mm(x, matrix.data.T, out=out)
+        else:
+            width = len(matrix.data)
+            args = out, x @ matrix.data.T, matrix.bias, width
+            self.launch(
+                products.finish, (len(x), cdiv(width, ROW_BLOCK)), *args, FINISH=finish, BLOCK=ROW_BLOCK
+            )
+
+    def _product(
+        self,
+        out: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        finish: int,
+        num_rows: int,
+        routes: tuple[Tensor, Tensor] | None = None,
+        rows_per_input: int = 1,
+    ) -> None:
+        columns, depth, count = matrix.data.shape[-2], matrix.num_inputs, len(routes[1]) if routes else 1
+        tiles = product_tiles(self.chip, num_rows, columns, depth, x.itemsize)
+        self.launch(
+            products.product,
+            (cdiv(num_rows, tiles["BM"]), cdiv(columns, tiles["BN"]), count),
+            *(out, x, matrix.data, matrix.scales, matrix.bias, matrix.order, *(routes or (None, None))),
+            *(num_rows, columns, depth),
+            **tiles | {"FINISH": finish, "GROUP": matrix.group_size, "ROWS_PER_INPUT": rows_per_input},
+            enable_fp_fusion=False,
+        )
+
+    def _attention_tiles(self, shape: dict[str, int]) -> dict[str, int]:
+        return attention_tiles(
+            self.chip, shape["HEADS"] // shape["KV_HEADS"], shape["DIM"], self.operand_dtype.itemsize
+        )
+
+
+def draw_fields(draw: Draw) -> tuple[float, ...]:
+    coldness = min(max(1 / draw.temperature, 1e-30), 1e30) if draw.temperature else 0.0
+    return coldness, float(min(draw.top_k, 1 << 24)), max(draw.top_p, 1e-30), draw.min_p, draw.uniform
+
+
+def _heads(qkv: Tensor, cache: Tensor) -> dict[str, int]:
+    _, _, kv_heads, block_size, dim = cache.shape
+    return {
+        "HEADS": qkv.shape[1] // dim - 2 * kv_heads,
+        "KV_HEADS": kv_heads,
+        "DIM": dim,
+        "BLOCK_SIZE": block_size,
+    }
+
+
+def _paged(cache: Tensor, batch: Batch) -> tuple[Tensor, ...]:
+    return cache[0], cache[1], batch.positions, batch.table_starts, batch.tables

@@ -1,0 +1,86 @@
+"""Kernels that take a token at a time: the embedding, norms, and rope with the KV write."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def embed(out, table, token_ids, width, BLOCK: tl.constexpr):
+    token, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(table + tl.load(token_ids + token).to(tl.int64) * width + at, at < width)
+    tl.store(out + token * width + at, row.to(tl.float32), at < width)
+
+
+@triton.jit
+def rms_norm(out, x, weights, stride, width, eps, BLOCK: tl.constexpr):
+    """Of one part of one row. The residual has been added by the product before it."""
+    at, part = tl.arange(0, BLOCK), tl.program_id(1) * width
+    offsets = tl.program_id(0).to(tl.int64) * stride + part + at
+    values = tl.load(x + offsets, at < width, 0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 0) / width + eps)
+    tl.store(
+        out + offsets, (values * tl.load(weights + part + at, at < width)).to(out.dtype.element_ty), at < width
+    )
+
+
+@triton.jit
+def cache_offset(
+    tables, position, kv_head, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr
+):
+    """In 64 bits: a layer's pool can hold more than 2 ** 31 values."""
+    block = tl.load(tables + position // BLOCK_SIZE).to(tl.int64)
+    return ((block * KV_HEADS + kv_head) * BLOCK_SIZE + position % BLOCK_SIZE) * DIM
+
+
+@triton.jit
+def _rotated(x, inside, cos, sin, HALF: tl.constexpr):
+    low, high = tl.load(x, inside, 0.0).to(tl.float32), tl.load(x + HALF, inside, 0.0).to(tl.float32)
+    return low * cos - high * sin, high * cos + low * sin
+
+
+@triton.jit
+def rope_and_store(
+    qkv,
+    rotations,
+    keys,
+    values,
+    positions,
+    table_starts,
+    tables,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+):
+    """For one token and one KV head, with the queries that share it."""
+    HALF: tl.constexpr = DIM // 2
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    token, kv_head, d = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, HALF_BLOCK)[None, :]
+    position = tl.load(positions + token)
+    cos, sin = 1.0, 0.0
+    if rotations is not None:
+        cos = tl.load(rotations + position * DIM + d, d < HALF, 0.0)
+        sin = tl.load(rotations + position * DIM + HALF + d, d < HALF, 0.0)
+    heads = qkv + token * (HEADS + 2 * KV_HEADS) * DIM + d
+
+    member = tl.arange(0, GROUP_BLOCK)[:, None]
+    queries, inside = heads + (kv_head * GROUP + member) * DIM, (member < GROUP) & (d < HALF)
+    low, high = _rotated(queries, inside, cos, sin, HALF)
+    tl.debug_barrier()  # in place, and several threads may hold the same value
+    tl.store(queries, low.to(qkv.dtype.element_ty), inside)
+    tl.store(queries + HALF, high.to(qkv.dtype.element_ty), inside)
+
+    low, high = _rotated(heads + (HEADS + kv_head) * DIM, d < HALF, cos, sin, HALF)
+    value = heads + (HEADS + KV_HEADS + kv_head) * DIM
+    first, second = tl.load(value, d < HALF, 0.0), tl.load(value + HALF, d < HALF, 0.0)
+    # Attention gives weight zero to what a token cannot see, and zero times NaN is NaN. So a value that is not
+    # finite is stored as zeros under a key of NaN, which spoils exactly the tokens that see it.
+    finite = tl.sum(first.to(tl.float32) * 0.0 + second.to(tl.float32) * 0.0) == 0.0
+    at = cache_offset(tables + tl.load(table_starts + token), position, kv_head, KV_HEADS, BLOCK_SIZE, DIM) + d
+    stored = keys.dtype.element_ty
+    tl.store(keys + at, tl.where(finite, low, float("nan")).to(stored), d < HALF)
+    tl.store(keys + at + HALF, high.to(stored), d < HALF)
+    tl.store(values + at, tl.where(finite, first.to(tl.float32), 0.0).to(stored), d < HALF)
+    tl.store(values + at + HALF, tl.where(finite, second.to(tl.float32), 0.0).to(stored), d < HALF)

@@ -1,0 +1,110 @@
+"""Sampling and log-softmax. One program takes each line of logits, and nothing is sorted."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _chunk(logits, start, width, BLOCK: tl.constexpr):
+    ids = start + tl.arange(0, BLOCK)
+    return ids, tl.load(logits + ids, ids < width, float("-inf"))
+
+
+@triton.jit
+def _best_below(logits, width, limit, limit_id, BLOCK: tl.constexpr):
+    """The largest logit, and its first id, that ranks after (limit, limit_id). NaN counts as infinity."""
+    best, best_ids = tl.full((BLOCK,), float("-inf"), tl.float32), tl.full((BLOCK,), 2**30, tl.int32)
+    for start in range(0, width, BLOCK):
+        ids, x = _chunk(logits, start, width, BLOCK)
+        x = tl.where(x == x, x, float("inf"))
+        allowed = (ids < width) & ((x < limit) | ((x == limit) & (ids > limit_id)))
+        better = allowed & ((x > best) | (best_ids == 2**30))
+        best, best_ids = tl.where(better, x, best), tl.where(better, ids, best_ids)
+    top = tl.max(best, 0)
+    return top, tl.min(tl.where(best == top, best_ids, 2**30), 0)
+
+
+@triton.jit
+def _measure(logits, width, floor, top, coldness, min_p, BLOCK: tl.constexpr):
+    """The weight of the logits from `floor` up. With a coldness of 0, that is their count."""
+    total = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, width, BLOCK):
+        total += _weights(_chunk(logits, start, width, BLOCK)[1], floor, top, coldness, min_p)
+    return tl.sum(total, 0)
+
+
+@triton.jit
+def _weights(x, floor, top, coldness, min_p):
+    weight = tl.exp((x - top) * coldness)
+    return tl.where((x >= floor) & (weight >= min_p), weight, 0.0)
+
+
+@triton.jit
+def _flipped(bits):
+    """Between a float's bits and an integer that sorts as it does."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+@triton.jit
+def _highest_floor(logits, width, floor, top, coldness, goal, BLOCK: tl.constexpr):
+    """Bisects the bit patterns, so it lands exactly on the logit at which the measure reaches `goal`."""
+    low = _flipped(floor.to(tl.int32, bitcast=True)).to(tl.int64)
+    high = _flipped(top.to(tl.int32, bitcast=True)).to(tl.int64)
+    while low < high:
+        middle = (low + high + 1) >> 1
+        trial = _flipped(middle.to(tl.int32)).to(tl.float32, bitcast=True)
+        enough = _measure(logits, width, trial, top, coldness, 0.0, BLOCK) >= goal
+        low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
+    return _flipped(low.to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def draw(token_ids, logits, draws, width, BLOCK: tl.constexpr):
+    """-1 where the logits describe no distribution. draws: [lines, 5]; a coldness of 0 is greedy."""
+    line = tl.program_id(0).to(tl.int64)
+    logits += line * width
+    draws += 5 * line
+    coldness, top_k, top_p, min_p = tl.load(draws), tl.load(draws + 1), tl.load(draws + 2), tl.load(draws + 3)
+    top, token = _best_below(logits, width, float("inf"), -1, BLOCK)
+    valid = tl.abs(top) < float("inf")
+    if valid & (coldness > 0):
+        floor = tl.minimum(top, -3e38)
+        if top_k > 0:
+            floor = _highest_floor(logits, width, floor, top, 0.0, top_k, BLOCK)
+        if top_p < 1:
+            goal = top_p * _measure(logits, width, floor, top, coldness, 0.0, BLOCK)
+            floor = _highest_floor(logits, width, floor, top, coldness, goal, BLOCK)
+        left = tl.load(draws + 4) * _measure(logits, width, floor, top, coldness, min_p, BLOCK)
+        for start in range(0, width, BLOCK):  # to the last token with any weight that begins by that point
+            ids, x = _chunk(logits, start, width, BLOCK)
+            weights = _weights(x, floor, top, coldness, min_p)
+            latest = tl.max(tl.where((weights > 0) & (tl.cumsum(weights, 0) - weights <= left), ids, -1), 0)
+            token = tl.where(latest >= 0, latest, token)
+            left -= tl.sum(weights, 0)
+    tl.store(token_ids + line, tl.where(valid, token, -1))
+
+
+@triton.jit
+def score(out, logits, token_ids, num_tops, width, MAX_TOP: tl.constexpr, BLOCK: tl.constexpr):
+    """A line of `out`: log-sum-exp, the token's logit and rank, then (id, logit) of each of the likeliest."""
+    line = tl.program_id(0).to(tl.int64)
+    num_top = tl.load(num_tops + line)
+    if num_top < 0:
+        return
+    logits += line * width
+    out += line * (3 + 2 * MAX_TOP)
+    best, best_id = _best_below(logits, width, float("inf"), -1, BLOCK)
+    own = tl.load(logits + tl.maximum(tl.load(token_ids + line), 0))
+    total, above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, width, BLOCK):
+        x = _chunk(logits, start, width, BLOCK)[1]
+        total += tl.exp(x - best)
+        above += tl.where(x > own, 1.0, 0.0)
+    tl.store(out, best + tl.log(tl.sum(total, 0)))
+    tl.store(out + 1, own)
+    tl.store(out + 2, 1 + tl.sum(above, 0))
+    for place in range(num_top):
+        tl.store(out + 3 + 2 * place, best_id.to(tl.float32))
+        tl.store(out + 4 + 2 * place, best)
+        if place + 1 < num_top:
+            best, best_id = _best_below(logits, width, best, best_id, BLOCK)

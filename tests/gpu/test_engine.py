@@ -1,0 +1,203 @@
+"""The whole engine on the Triton back end, with padded steps, overlap and sampling on the device."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import attrs
+import pytest
+import torch
+
+import creche
+from creche import Sampling, events
+from creche.engine.device.backlog import Backlog
+from creche.engine.device.gpus import INTERPRETER, Gpu, find_gpu
+from creche.engine.device.pipeline import Pipeline
+from creche.engine.device.process import LOADER_COMMAND
+from creche.engine.device.protocol import Opening, Recipe, Row, Step
+from creche.engine.device.runner import Runner
+from creche.engine.device.sizing import GIB, size_up
+from creche.engine.device.wire import Load
+from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.startup import assemble, open_parts
+from support import ON_GPU
+from support.checkpoints import expected_logprobs, logprob_errors, save_tiny, save_tokenizer
+from support.simulated import gather, settled, until
+
+pytestmark = [pytest.mark.triton, pytest.mark.model]
+
+TESTS = Path(__file__).parents[1]
+LOADER = LOADER_COMMAND if ON_GPU else (sys.executable, "-P", str(TESTS / "support/ordered_dot.py"))
+SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+OPTIONS = {
+    "kernels": "triton",
+    "dtype": "float32",
+    "max_num_batched_tokens": 200 if ON_GPU else 6,
+    "block_size": 4,
+}
+PROMPTS = [[5, 6, 7, 8, 9, 40], [5, 6, 7, 8, 50]]
+
+
+@asynccontextmanager
+async def open_triton(folder, **options):
+    options = creche.Options(**OPTIONS | {"num_gpu_blocks_override": 64} | options)
+    async with open_parts(str(folder), options, LOADER) as parts, assemble(parts, options) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize(
+    "family, settings, mode",
+    [("llama", {}, "swap"), ("mixtral", {"num_local_experts": 3, "num_hidden_layers": 1}, "recompute")],
+)
+async def test_a_model_matches_transformers_and_itself_through_preemption_and_a_restart(
+    tmp_path, family, settings, mode
+):
+    async def kill():
+        await until(lambda: any(request.num_output_tokens > 1 for request in engine.status().requests))
+        os.kill(engine.status().workers[0].pid, signal.SIGKILL)
+
+    folder, seen = save_tiny(tmp_path, family, **SMALL | settings), []
+    sampling = Sampling(
+        max_tokens=200 if ON_GPU else 10, seed=1, ignore_eos=True, logprobs=2, prompt_logprobs=0
+    )
+    options = {"num_gpu_blocks_override": 70 if ON_GPU else 6, "preemption_mode": mode, "swap_space": 0.001}
+    async with open_triton(folder, num_scheduler_steps=4, **options) as engine:
+        requests = [partial(engine.generate, prompt, sampling) for prompt in PROMPTS]
+        alone = [await request() for request in requests]
+        with engine.observe(seen.append):
+            *crowded, _ = await gather(*requests, kill)
+        await settled(engine)
+        assert engine.status().workers[0].restarts == 1
+    assert (mode == "swap") in {event.swapped for event in seen if isinstance(event, events.Preempted)}
+    assert [result.choices for result in crowded] == [result.choices for result in alone]
+    for prompt, result in zip(PROMPTS, crowded, strict=True):
+        expected = expected_logprobs(folder, prompt + list(result.token_ids))
+        assert logprob_errors(result, prompt, expected).max() < 1e-3
+        assert [i for i, _ in result.logprobs[0].top] == expected[len(prompt) - 1].topk(2).indices.tolist()
+
+
+async def test_an_awq_checkpoint_in_half_precision_matches_transformers(tmp_path):
+    folder = save_tokenizer(shutil.copytree(TESTS / "fixtures/quantized/awq-mixtral", tmp_path / "awq"))
+    expected = json.loads((folder / "expected.json").read_text())
+    async with open_triton(
+        folder, dtype="half", num_gpu_blocks_override=None, max_num_seqs=2, gpu_memory_utilization=0.1
+    ) as engine:
+        result = await engine.generate(expected["token_ids"][:12], Sampling(max_tokens=1, prompt_logprobs=0))
+    ours = torch.tensor([entry.logprob for entry in result.prompt_logprobs[1:]])
+    torch.testing.assert_close(ours, torch.tensor(expected["logprobs"][:11]), atol=0.03, rtol=0)
+
+
+def launcher(folder, **options):
+    from creche.engine.device.gpu_loading import load_onto_gpu
+
+    options = creche.Options(**OPTIONS | {"num_gpu_blocks_override": 16} | options)
+    checkpoint = find_checkpoint(str(folder), options)
+    gpu = find_gpu() if ON_GPU else INTERPRETER
+    runner = Runner(
+        load_onto_gpu(Load(checkpoint.config, tuple(map(str, checkpoint.shards)), options, 16, None, gpu))
+    )
+    runner.warm_up()
+    runner._cache[:, :, :16] = 7
+    return runner
+
+
+def decode(runner, stop_token_ids=(), num_steps=4):
+    """Three rows, with all their steps queued at once. Returns each step's tokens by row."""
+    answers, backlog = [], Backlog()
+    pipeline = Pipeline(runner, backlog, answers.append)
+    recipe = Recipe(0, 0, 0.0, 0, 1.0, 0.0, stop_token_ids, 99, 0, None)
+    openings = tuple(Opening(row, (10 + row,), recipe, (0, 0)) for row in range(3))
+    for at in range(num_steps):
+        backlog.accept(
+            Step(tuple(Row(row, at, at + 1, (2 * row + 1,)) for row in range(3)), openings * (at == 0))
+        )
+    while not pipeline.is_idle:
+        pipeline.advance()
+    return [
+        {row.residency_id: (row.token_id, row.logprob.logprob) for row in answer.rows} for answer in answers
+    ]
+
+
+def test_tokens_are_fed_forward_before_the_host_sees_them_and_padding_touches_no_block(tmp_path, monkeypatch):
+    folder = save_tiny(tmp_path, "llama", **SMALL, num_hidden_layers=1)
+    runner, fed = launcher(folder), []
+    monkeypatch.setattr(
+        runner, "forward", lambda spans, real=runner.forward: (fed.append(spans[0].fed), real(spans))
+    )
+    steps = decode(runner)
+    assert fed == [False, True, True, True]
+    for row in range(3):
+        token_ids = [10 + row, *(step[row][0] for step in steps)]
+        assert expected_logprobs(folder, token_ids[:-1]).argmax(-1).tolist() == token_ids[1:]
+    touched = (runner._cache[:, :, :16] != 7).movedim(2, 0).flatten(1).any(1)
+    assert touched.nonzero().flatten().tolist() == [1, 3, 5]
+
+    stopped = decode(runner, stop_token_ids=(steps[1][0][0],))
+    assert stopped == [*steps[:2], *({1: step[1], 2: step[2]} for step in steps[2:])]
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs CUDA")
+def test_graphs_give_the_bits_of_eager_steps_and_neither_waits_for_the_device(tmp_path):
+    folder = save_tiny(tmp_path, "mixtral", torch.bfloat16)
+    runners = [launcher(folder, dtype="auto", enforce_eager=eager) for eager in (False, True)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert decode(runners[0]) == decode(runners[1])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+async def test_steering_on_the_device_picks_the_tokens_that_a_cpu_picks(tmp_path):
+    folder = save_tiny(tmp_path, "llama", **SMALL, num_hidden_layers=1)
+    plain = Sampling(max_tokens=6, seed=2)
+    samplings = [
+        attrs.evolve(
+            plain, repetition_penalty=3.0, frequency_penalty=0.5, logit_bias={5: 9.0, 8: 8.0}, top_p=0.9
+        ),
+        attrs.evolve(plain, structured=creche.Structured(regex="[a-c]{2}x")),
+        attrs.evolve(plain, structured=creche.Structured(regex="a+"), allowed_token_ids=[5]),
+    ]
+
+    async def answer(engine, sampling):
+        try:
+            return (await engine.generate(PROMPTS[1], sampling)).token_ids
+        except creche.CrecheError as error:
+            return str(error)
+
+    async with open_triton(folder, num_scheduler_steps=8) as engine:
+        ours = await gather(*(partial(answer, engine, sampling) for sampling in samplings))
+    async with creche.open_engine(folder, device="cpu", kernels="reference") as engine:
+        assert ours == [await answer(engine, sampling) for sampling in samplings]
+    assert "allow no next token" in ours[2]
+
+
+def test_the_pool_gets_what_the_model_leaves_of_its_share(tiny_llama):
+    def pool_gib(used_gib, free_gib, **options):
+        options = creche.Options(**options)
+        sizing = size_up(find_checkpoint(str(tiny_llama), options).config, options, gpu=Gpu("card", 9, 0, 0))
+        return sizing.num_gpu_blocks(80 * GIB, used_gib * GIB, free_gib * GIB) * sizing.block_bytes / GIB
+
+    assert pool_gib(20, 60) == pytest.approx(52, abs=0.01)
+    assert pool_gib(20, 60, gpu_memory_utilization=0.5) == pytest.approx(20, abs=0.01)
+    assert pool_gib(20, 10) == pytest.approx(9.75, abs=0.01)  # another program has the rest
+    with pytest.raises(creche.StartupError, match=r"not enough GPU memory.*raise --gpu-memory-utilization"):
+        pool_gib(75, 5)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"device": "cuda"}, "hides every GPU: use --device cpu"),
+        ({"device": "cuda", "quantization": "int8"}, "cannot be combined with --quantization int8"),
+    ],
+)
+async def test_a_gpu_that_cannot_be_had_is_refused(tiny_llama, monkeypatch, options, message):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(creche.StartupError, match=message):
+        async with creche.open_engine(tiny_llama, **options):
+            pass

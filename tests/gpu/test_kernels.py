@@ -1,0 +1,259 @@
+"""Each Triton kernel against the reference, and against itself in other company."""
+
+import pytest
+import torch
+
+from creche.engine.models.config import Rope
+from creche.engine.models.rope import rotations
+from creche.kernels.gpu import ops as gpu
+from creche.kernels.gpu.tiles import Chip
+from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts
+from creche.kernels.quantized import Quantized
+from creche.kernels.reference import ReferenceOps
+from support import ON_GPU
+
+pytestmark = pytest.mark.triton
+
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * ON_GPU]  # the interpreter gets bf16 wrong
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+REFERENCE = ReferenceOps()
+
+
+def triton_ops(dtype, **settings):
+    return gpu.TritonOps(DEVICE, dtype, max_length=1100, chip=Chip(2, 99 << 10), **settings)
+
+
+def give(ops, tensor, dtype=None):
+    """A copy that `ops` can use."""
+    return tensor.clone() if ops is REFERENCE else tensor.to(DEVICE, dtype or tensor.dtype, copy=True)
+
+
+def assert_near(ours, expected, dtype):
+    torch.testing.assert_close(ours, expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
+
+
+def weight_of(form, outputs, inputs, dtype):
+    if form == "dense":
+        return (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+    size = 64 if form == "4-bit" else 24
+    groups = -(-inputs // size)
+    levels, zeros = (
+        torch.randint(16, (outputs, groups, size)).byte(),
+        torch.randint(17, (outputs, groups)).byte(),
+    )
+    scales = (torch.rand(outputs, groups) / inputs**0.5 / 4).half().float()
+    order = (
+        torch.randperm(inputs, generator=torch.Generator().manual_seed(0)).int()
+        if form == "act-order"
+        else None
+    )
+    return Quantized(levels, scales, zeros, 4, inputs, rounds_inputs=False, order=order)
+
+
+def product(ops, kind, x, weights, bias):
+    gated = kind == "gated_linear"
+    matrix = ops.pack_gated(*weights, bias.flatten()) if gated else ops.pack(weights[0], bias[0])
+    out = give(
+        ops,
+        torch.ones(len(x) + 1, matrix.num_outputs),
+        torch.float32 if kind == "add_linear" else ops.operand_dtype,
+    )
+    getattr(ops, kind)(out[:-1], give(ops, x, ops.operand_dtype), matrix)
+    assert (out[-1] == 1).all(), "wrote past the end"
+    return out[:-1].float().cpu()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("form", ["dense", "4-bit", "act-order"])
+@pytest.mark.parametrize("kind", ["linear", "add_linear", "gated_linear"])
+def test_a_product_matches_the_reference_and_itself_in_every_class_of_tile(kind, form, dtype):
+    torch.manual_seed(0)
+    ops, outputs, inputs = triton_ops(dtype), *((1030, 4104) if ON_GPU else (75, 136))
+    x = torch.randn(140, inputs).to(dtype).float()
+    rest = [weight_of(form, outputs, inputs, dtype) for _ in range(2)], torch.randn(2, outputs)
+    together = product(ops, kind, x, *rest)
+    assert_near(together, product(REFERENCE, kind, x, *rest), dtype)
+    for count in (1, 30):
+        assert torch.equal(product(ops, kind, x[5 : 5 + count], *rest), together[5 : 5 + count])
+
+
+@pytest.mark.parametrize("kind", ["linear", "add_linear", "gated_linear"])
+def test_without_determinism_large_products_go_to_torch(kind):
+    launched = []
+    ops = triton_ops(
+        torch.float16,
+        deterministic=False,
+        launch=lambda k, *a, **c: (launched.append(k), gpu.launch(k, *a, **c)),
+    )
+    args = (
+        torch.randn(18, 72).half().float(),
+        [weight_of("dense", 50, 72, torch.float16)] * 2,
+        torch.randn(2, 50),
+    )
+    assert_near(product(ops, kind, *args), product(REFERENCE, kind, *args), torch.float16)
+    assert launched == [gpu.products.finish]
+
+
+def mix(ops, x, scores, weights, normalize):
+    gate_ups = tuple(ops.pack_gated(gate, up) for gate, up, _ in weights)
+    experts = ops.pack_experts(Experts(gate_ups, tuple(ops.pack(down) for *_, down in weights), 2, normalize))
+    out = give(ops, torch.ones_like(x))
+    ops.add_experts(out, give(ops, x, ops.operand_dtype), give(ops, scores), experts)
+    return out.cpu()
+
+
+@pytest.mark.parametrize("form, normalize", [("dense", True), ("act-order", False)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_experts_match_the_reference_in_any_batch(form, normalize, dtype):
+    torch.manual_seed(0)
+    ops = triton_ops(dtype)
+    weights = [[weight_of(form, *shape, dtype) for shape in ((24, 40), (24, 40), (40, 24))] for _ in range(5)]
+    x, scores = torch.randn(19, 40).to(dtype).float(), torch.randn(19, 5)
+    expected = mix(REFERENCE, x, scores, weights, normalize)
+    scores[0] = torch.nan
+    together = mix(ops, x, scores, weights, normalize)
+    assert together[0].isnan().all()
+    assert_near(together[1:], expected[1:], dtype)
+    assert torch.equal(mix(ops, x[7:8], scores[7:8], weights, normalize), together[7:8])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_embedding_and_norms_match_the_reference(dtype):
+    def run(ops):
+        hidden, normed = give(ops, torch.empty(3, 1100)), give(ops, torch.empty(3, 1100), dtype)
+        ops.embed(hidden, ops.pack(table), give(ops, torch.tensor([6, 0, 6]).int()))
+        ops.rms_norm(normed, hidden, ops.place(weights[0]), 1e-5)
+        ops.norm_heads(normed, ops.place(weights[1, :880].view(4, 220)), 1e-5)
+        return normed.float().cpu()
+
+    table, weights = torch.randn(7, 1100).to(dtype), torch.randn(2, 1100)
+    assert_near(run(triton_ops(dtype)), run(REFERENCE), dtype)
+
+
+def attend(ops, sequences, steps, shape, dtype, rule=CAUSAL):
+    """Runs steps of (row, start, stop) through scattered blocks that begin full of NaN."""
+    heads, kv_heads, head_dim, block_size = shape
+    per_row = -(-max(map(len, sequences)) // block_size)
+    tables = give(ops, torch.randperm(per_row * len(sequences)).int())
+    cache = give(ops, torch.full((2, len(tables), kv_heads, block_size, head_dim), torch.nan, dtype=dtype))
+    table = ops.place(rotations(Rope("default", rope_theta=1e4), head_dim, 1100))
+    outputs = [[] for _ in sequences]
+    for step in steps:
+        qkv = give(ops, torch.cat([sequences[row][start:stop] for row, start, stop in step]), dtype)
+        positions = give(ops, torch.cat([torch.arange(start, stop) for _, start, stop in step]).int())
+        starts = give(
+            ops, torch.cat([torch.full((stop - start,), row * per_row) for row, start, stop in step]).int()
+        )
+        batch, out = (
+            Batch(positions, positions, starts, tables),
+            give(ops, torch.empty(len(qkv), heads * head_dim), dtype),
+        )
+        ops.rope_and_store(qkv, table, cache, batch)
+        ops.attend(out, qkv, cache, batch, rule)
+        for (row, _, _), piece in zip(step, out.split([stop - start for _, start, stop in step]), strict=True):
+            outputs[row].append(piece.float().cpu())
+    return torch.cat([piece for pieces in outputs for piece in pieces])
+
+
+def in_chunks(lengths, size):
+    return [
+        [(row, start, min(start + size, length)) for row, length in enumerate(lengths) if start < length]
+        for start in range(0, max(lengths), size)
+    ]
+
+
+@pytest.mark.parametrize(
+    "shape, rule, dtype",
+    [
+        ((4, 2, 16, 16), CAUSAL, torch.float16),
+        ((7, 1, 22, 5), Attention(window=20, scale=0.3, soft_cap=4.0), torch.float32),
+        *[((8, 2, 128, 16), rule, torch.bfloat16) for rule in (CAUSAL, Attention(window=300)) if ON_GPU],
+    ],
+)
+def test_attention_matches_the_reference_and_itself_however_it_is_chunked_and_split(
+    monkeypatch, shape, rule, dtype
+):
+    if not ON_GPU:
+        monkeypatch.setattr(gpu, "SPLIT", 64)  # so that a context short enough to interpret has several
+    torch.manual_seed(0)
+    ops, lengths = triton_ops(dtype), [1, 17, 1100 if ON_GPU else 135]
+    sequences = [torch.randn(n, (shape[0] + 2 * shape[1]) * shape[2]).to(dtype).float() for n in lengths]
+    whole = attend(ops, sequences, in_chunks(lengths, 2000), shape, dtype, rule)
+    assert_near(whole, attend(REFERENCE, sequences, in_chunks(lengths, 50), shape, dtype, rule), dtype)
+
+    end = lengths[-1]
+    steps = [
+        [(2, 0, end - 14)],
+        [(1, 0, 3), (2, end - 14, end - 2), (0, 0, 1)],
+        [(2, end - 2, end - 1), (1, 3, 17)],
+        [(2, end - 1, end)],
+    ]
+    assert torch.equal(attend(ops, sequences, steps, shape, dtype, rule), whole)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_spoils_just_the_tokens_that_see_it(bad):
+    ops, clean = triton_ops(torch.float32), torch.randn(12, 48)
+    spoiled = clean.clone()
+    spoiled[4, 40] = bad
+    args = [[(0, 0, 12)]], (1, 1, 16, 16), torch.float32, Attention(window=3)
+    expected, got = (attend(ops, [tokens], *args) for tokens in (clean, spoiled))
+    assert got[4:7].isnan().all()
+    assert torch.equal(got[:4], expected[:4]) and torch.equal(got[7:], expected[7:])
+
+
+def test_a_block_beyond_32_bits_of_offset_is_reached():
+    ops, last = triton_ops(torch.float16), 2**31 // 256 + 3
+    half = torch.empty(
+        last + 1, 1, 16, 16, dtype=torch.float16, device=DEVICE
+    )  # untouched, so it costs nothing
+    cache = half.expand(2, *half.shape)  # keys and values share it, and are given the same numbers
+    qkv, out = give(ops, torch.arange(16.0).repeat(1, 3).half()), give(ops, torch.empty(1, 16).half())
+    zero = give(ops, torch.zeros(1).int())
+    batch = Batch(zero, zero, zero, zero + last)
+    ops.rope_and_store(qkv, None, cache, batch)
+    ops.attend(out, qkv, cache, batch)
+    assert half[last, 0, 0].tolist() == out[0].tolist() == list(range(16))
+
+
+def test_sampling_picks_what_the_reference_picks_alone_or_in_company():
+    torch.manual_seed(0)
+    settings = [
+        (0.0, 0, 1.0, 0.0),
+        (1.0, 0, 1.0, 0.0),
+        (0.5, 7, 1.0, 0.0),
+        (1.5, 0, 0.8, 0.0),
+        (1.0, 0, 1.0, 0.1),
+        (2.0, 20, 0.9, 0.3),
+    ]
+    settings += [(1e-30, 0, 1.0, 0.0), (1.0, 0, 1e-9, 0.0), (1.0, 10**9, 1.0, 0.0)]
+    draws = [Draw(*setting, uniform) for setting in settings for uniform in (0.13, 0.77)]
+    logits = (torch.randn(len(draws), 5000) * 3).bfloat16().float()
+    logits[::2, 100:4500] = -torch.inf
+    ops = triton_ops(torch.float32)
+    together = ops.sample(give(ops, logits), draws)
+    assert together == REFERENCE.sample(logits, draws)
+    assert ops.sample(give(ops, logits[7:8]), draws[7:8]) == together[7:8]
+
+
+def test_a_line_that_is_not_finite_fails_alone():
+    logits, ops = torch.full((4, 37), -torch.inf), triton_ops(torch.float32)
+    logits[0, 20], logits[1, 36], logits[1, 3], logits[2, 0] = 1, torch.nan, 1, torch.inf
+    for draw in (Draw(0.0, 0, 1.0, 0.0, 0.0), Draw(1.0, 5, 0.9, 0.0, 1 - 2**-53), Draw(1.0, 0, 1.0, 0.0, 0.0)):
+        assert ops.sample(give(ops, logits), [draw] * 4) == [20, None, None, None]
+
+
+def test_scores_are_the_log_sum_exp_the_rank_and_the_likeliest():
+    logits, ops = torch.randn(2, 5000), triton_ops(torch.float32)
+    logits[0, [4999, 9]] = 7
+    out = give(ops, torch.zeros(2, gpu.SCORE_WIDTH))
+    ops.score_into(out, give(ops, logits), *(give(ops, torch.tensor(x).int()) for x in ([11, 0], [3, -1])))
+    third = logits[0].topk(3).indices[2]
+    rank = 1 + (logits[0] > logits[0, 11]).sum()
+    expected = torch.tensor(
+        [logits[0].logsumexp(0), logits[0, 11], rank, 9, 7, 4999, 7, third, logits[0, third]]
+    )
+    torch.testing.assert_close(out[0, :9].cpu(), expected)
+    assert not out[1].any()
+    torch.testing.assert_close(torch.tensor(ops.log_normalizers(give(ops, logits))), logits.logsumexp(1))
