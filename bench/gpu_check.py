@@ -127,7 +127,8 @@ def benchmark(fields, load, device, card_size=8192):
         save_model(folder, fields)
         config = read_model_config(folder)
         ours, loose = (
-            trio.run(partial(measure_creche, folder, load, deterministic=on, device=device)) for on in (True, False)
+            trio.run(partial(measure_creche, folder, load, deterministic=on, device=device))
+            for on in (True, False)
         )
         theirs = measure_transformers(folder, load, device)  # last, since this process then keeps the memory
     bytes_per_s, flops = measure_card(device, card_size)

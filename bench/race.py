@@ -22,6 +22,7 @@ from creche.bench.presets import PRESETS
 from creche.engine.models.recognition import read_model_config
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+RACED = ("single", "prefill", "batch32", "shared16", "long")
 QUANTIZED = {"int8": "Q8_0", "int4": "Q4_0"}
 COLUMNS = ("creche", "llama.cpp", "vLLM", "limit")
 
@@ -45,7 +46,7 @@ async def heat(servers, preset, num_rounds, probe=None):
     return rates
 
 
-async def race(model, weights, num_rounds, vllm_dtype, report):
+async def race(model, weights, presets, num_rounds, vllm_dtype, report):
     if "16-bit" in weights:
         async with AsyncExitStack() as stack:
             probe = stack.enter_context(open_probe(read_model_config(Path(folder_of(model)))))
@@ -59,19 +60,20 @@ async def race(model, weights, num_rounds, vllm_dtype, report):
                 f"Started: {starts}. {probe().bytes_per_s / 1e9:.0f} GB/s, {probe().flops / 1e9:.0f} GFLOP/s",
                 err=True,
             )
-            for preset in ("single", "prefill", "batch32", "shared16"):
+            for preset in (name for name in presets if name != "long"):
                 report(model, "16-bit", preset, await heat(servers, preset, num_rounds, probe))
-            servers["llama.cpp"] = await start(
-                stack, llama_command(model, "f16", num_slots=1, slot_length=8192)
-            )
-            report(model, "16-bit", "long", await heat(servers, "long", num_rounds, probe))
+            if "long" in presets:  # llama.cpp divides its context between its slots
+                servers["llama.cpp"] = await start(
+                    stack, llama_command(model, "f16", num_slots=1, slot_length=8192)
+                )
+                report(model, "16-bit", "long", await heat(servers, "long", num_rounds, probe))
     for ours in (name for name in QUANTIZED if name in weights):
         async with AsyncExitStack() as stack:
             servers = {
                 "creche": await start(stack, creche_command(model, "--quantization", ours)),
                 "llama.cpp": await start(stack, llama_command(model, QUANTIZED[ours])),
             }
-            for preset in ("single", "batch32"):
+            for preset in (name for name in ("single", "batch32") if name in presets):
                 report(model, ours, preset, await heat(servers, preset, num_rounds))
 
 
@@ -88,12 +90,13 @@ def better_peer(rates):
 @click.option(
     "--weights", type=click.Choice(["16-bit", *QUANTIZED]), multiple=True, default=["16-bit", *QUANTIZED]
 )
+@click.option("--preset", "presets", type=click.Choice(RACED), multiple=True, default=RACED)
 @click.option("--rounds", type=click.IntRange(1), default=3, help="Three times as many for the short presets.")
 @click.option("--vllm-dtype", default="float32", help="bfloat16 is faster on a CPU with bf16 instructions.")
 @click.option(
     "--json", "json_path", type=click.Path(path_type=Path), help="Write every round here, for chart.py."
 )
-def main(models, weights, rounds, vllm_dtype, json_path):
+def main(models, weights, presets, rounds, vllm_dtype, json_path):
     results = []
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or frozen servers would be left behind
 
@@ -120,6 +123,7 @@ def main(models, weights, rounds, vllm_dtype, json_path):
             race,
             str(Path(model).resolve()) if Path(model).is_dir() else model,
             weights,
+            presets,
             rounds,
             vllm_dtype,
             report,

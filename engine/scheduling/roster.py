@@ -73,12 +73,12 @@ class Roster:
                 index += 1
                 continue
             ahead = self.residents[: bisect_left(self.residents, _rank(waiter), key=_rank)]
-            prompts = [r for r in ahead if r.computed < r.prefill_stop and r.alive]
+            prompts = [r for r in self.residents if r.computed < r.prefill_stop and r.alive]
             # Blocks that no step can use yet would only be kept from others.
             backlog = sum(
                 r.prefill_stop - r.planned
                 for r in prompts
-                if r.in_prefill and r.ticket.priority <= waiter.ticket.priority
+                if r.in_prefill and r.ticket.priority <= waiter.ticket.priority and _rank(r) < _rank(waiter)
             )
             if backlog >= max_num_prefill_tokens:
                 break
@@ -123,7 +123,10 @@ class Roster:
         return self._pool.find(keys[i] for i in range(waiter.num_reusable_tokens // self._block_size))
 
     def _can_follow(self, waiter: Residency, index: int, prompts: Sequence[Residency]) -> bool:
-        """Whether a resident at least as urgent is about to publish the next block that the waiter needs."""
+        """Whether a resident at least as urgent is about to publish the next block that the waiter needs.
+
+        It may be ranked after the waiter, since requests do not pass the door in order.
+        """
         stop = (index + 1) * self._block_size
         if waiter.keys is None or waiter.num_reusable_tokens < stop:
             return False

@@ -121,6 +121,22 @@ async def test_requests_that_arrive_together_compute_their_prefix_once(autojump_
     assert sum(event.num_tokens for event in of_kind(events.Stepped, seen)) == 768 + 16 * (16 + 31)
 
 
+async def test_a_request_that_was_slow_at_the_door_waits_for_a_later_one_to_compute_its_prefix(autojump_clock):
+    async def slow_once(function, *args):
+        await trio.sleep(next(delays, 0))
+        return function(*args)
+
+    seen, delays = [], iter([0.1])
+    async with open_simulated_engine() as engine, trio.open_nursery() as nursery:
+        engine._offload = slow_once
+        with engine.observe(seen.append):
+            nursery.start_soon(engine.generate, [1] * 768 + [2] * 16, tokens(1))
+            await trio.sleep(0.01)
+            await engine.generate([1] * 768 + [3] * 16, tokens(1))
+            await settled(engine)
+    assert sum(event.num_tokens for event in of_kind(events.Stepped, seen)) == 768 + 2 * 16
+
+
 async def test_followers_go_on_when_the_request_computing_their_prefix_leaves(autojump_clock):
     async with open_simulated_engine() as engine, AsyncExitStack() as stack:
         async with engine.stream([1] * 2000, tokens(5)):
