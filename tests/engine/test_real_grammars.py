@@ -57,7 +57,7 @@ async def test_200_answers_in_20_schemas_validate_at_depth_8_under_preemption():
         return engine.generate("An example, in JSON, of the data that we talked about:\n", sampling)
 
     seen = []
-    async with creche.open_engine(MODEL, num_scheduler_steps=8, num_gpu_blocks_override=40) as engine:
+    async with creche.open_engine(MODEL, num_scheduler_steps=8, num_gpu_blocks_override=16) as engine:
         with engine.observe(seen.append):
             results = await gather(*(partial(ask, number) for number in range(20)))
         await settled(engine)
