@@ -57,24 +57,31 @@ async def open_triton(folder, **options):
 async def test_a_model_matches_transformers_and_itself_through_preemption_and_a_restart(
     tmp_path, family, settings, mode
 ):
+    async def start_together():
+        await until(lambda: len(engine.status().requests) == len(PROMPTS))
+        engine.resume()
+
     async def kill():
-        await until(lambda: any(request.num_output_tokens > 1 for request in engine.status().requests))
+        await until(lambda: any(request.num_output_tokens for request in engine.status().requests))
         os.kill(engine.status().workers[0].pid, signal.SIGKILL)
 
     folder, seen = save_tiny(tmp_path, family, **SMALL | settings), []
     sampling = Sampling(
-        max_tokens=200 if ON_GPU else 10, seed=1, ignore_eos=True, logprobs=2, prompt_logprobs=0
+        max_tokens=200 if ON_GPU else 13, seed=1, ignore_eos=True, logprobs=2, prompt_logprobs=0
     )
     options = {"num_gpu_blocks_override": 70 if ON_GPU else 6, "preemption_mode": mode, "swap_space": 0.001}
     async with open_triton(folder, num_scheduler_steps=4, **options) as engine:
         requests = [partial(engine.generate, prompt, sampling) for prompt in PROMPTS]
         alone = [await request() for request in requests]
+        await engine.pause()
         with engine.observe(seen.append):
-            *crowded, _ = await gather(*requests, kill)
+            *crowded, _ = await gather(*requests, start_together)
+        restarted, _ = await gather(requests[0], kill)
         await settled(engine)
         assert engine.status().workers[0].restarts == 1
     assert (mode == "swap") in {event.swapped for event in seen if isinstance(event, events.Preempted)}
     assert [result.choices for result in crowded] == [result.choices for result in alone]
+    assert restarted.choices == alone[0].choices
     for prompt, result in zip(PROMPTS, crowded, strict=True):
         expected = expected_logprobs(folder, prompt + list(result.token_ids))
         assert logprob_errors(result, prompt, expected).max() < 1e-3
