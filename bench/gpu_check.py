@@ -15,6 +15,7 @@ from statistics import median
 
 import attrs
 import trio
+from llama_8b import SHAPE
 
 import creche
 from creche.bench.presets import fresh
@@ -23,18 +24,7 @@ from creche.engine.models.recognition import read_model_config
 from creche.nursery import open_plain_nursery
 
 ROOT = Path(__file__).parents[1]
-LLAMA_8B = {
-    "model_type": "llama",
-    "dtype": "bfloat16",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "rope_theta": 500000.0,
-}
+LLAMA_8B = SHAPE | {"dtype": "bfloat16", "max_position_embeddings": 8192}
 
 
 @attrs.frozen

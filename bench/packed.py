@@ -12,6 +12,7 @@ from pathlib import Path
 
 import trio
 from compare import spread
+from llama_8b import SHAPE
 from peers import creche_command, folder_of
 from race import MODELS
 from safetensors.torch import load_file, save_file
@@ -20,16 +21,8 @@ from servers import open_server
 from creche.bench.presets import fresh, single
 
 AWQ = {"quant_method": "awq", "bits": 4, "version": "gemm", "zero_point": True}
-LLAMA_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
+LLAMA_8B = SHAPE | {
     "max_position_embeddings": 131072,
-    "rope_theta": 500000.0,
     "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192},
     "quantization_config": AWQ | {"group_size": 128},
 }

@@ -93,9 +93,6 @@ class Ops(Protocol):
     def place(self, tensor: Tensor) -> Tensor:
         """An fp32 copy, where the ops can read it."""
 
-    def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """The type in which a weight of `dtype` is kept."""
-
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix: ...
 
     def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> Matrix:

@@ -32,9 +32,6 @@ class ReferenceOps:
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(torch.float32, copy=True)
 
-    def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return torch.float32  # torch's 16-bit products are very slow on most CPUs
-
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         bias = None if bias is None else bias.to(torch.float32, copy=True)
         if isinstance(weight, Quantized):

@@ -12,8 +12,8 @@ from torch import Tensor
 from creche.engine.device.cuda import Cuda, Interpreted
 from creche.engine.device.driver import Fence
 from creche.engine.device.protocol import Logprob
-from creche.engine.device.sampler import MIN_LOGPROB, NOT_FINITE, Line, Reading
-from creche.engine.device.steering import DeadEndError, Steerer
+from creche.engine.device.sampler import MIN_LOGPROB, NOT_FINITE, Line, Reading, steer_lines
+from creche.engine.device.steering import Steerer
 from creche.engine.models.decoder import Model
 from creche.engine.options import Options
 from creche.kernels.gpu.ops import SCORE_WIDTH, TritonOps, draw_fields
@@ -66,15 +66,7 @@ class GpuDriver:
         torch.index_select(source, 0, self._send(indices, torch.int64), out=out)
 
     def read(self, logits: Tensor, lines: Sequence[Line], first: int) -> Callable[[], list[Reading]]:
-        # Logprobs are the model's own, so steering works on a copy.
-        steered = logits.clone() if any(line.steerer for line in lines) else logits
-        dead_ends: dict[int, DeadEndError] = {}
-        for index, line in enumerate(lines):
-            try:
-                if line.steerer is not None:
-                    self._steer(steered[index], line.steerer)
-            except DeadEndError as error:
-                dead_ends[index] = error
+        steered, dead_ends = steer_lines(logits, lines, self._steer)
         sampled = self._sampled[first : first + len(lines)]
         self._ops.draw_into(
             sampled, steered, self._send([draw_fields(line.draw) for line in lines], torch.float32)

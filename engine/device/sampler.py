@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import blake2b
 
 import attrs
@@ -72,16 +72,24 @@ def read_logits(ops: Ops, logits: Tensor, lines: Sequence[Line]) -> list[Reading
     return [read_logits(ops, logits[index : index + 1], [line])[0] for index, line in enumerate(lines)]
 
 
-def _read_together(ops: Ops, logits: Tensor, lines: Sequence[Line]) -> list[Reading]:
+def steer_lines(
+    logits: Tensor, lines: Sequence[Line], steer: Callable[[Tensor, Steerer], None]
+) -> tuple[Tensor, dict[int, DeadEndError]]:
+    """The logits to sample from, and the lines that have no way on."""
     # Logprobs are the model's own, so steering works on a copy.
     steered = logits.clone() if any(line.steerer for line in lines) else logits
     dead_ends: dict[int, DeadEndError] = {}
     for index, line in enumerate(lines):
         try:
             if line.steerer is not None:
-                line.steerer.steer(steered[index].numpy())
+                steer(steered[index], line.steerer)
         except DeadEndError as error:
             dead_ends[index] = error
+    return steered, dead_ends
+
+
+def _read_together(ops: Ops, logits: Tensor, lines: Sequence[Line]) -> list[Reading]:
+    steered, dead_ends = steer_lines(logits, lines, lambda line, steerer: steerer.steer(line.numpy()))
     sampled = ops.sample(steered, [line.draw for line in lines])
     wanted = any(line.num_top is not None for line in lines)
     normalizers = ops.log_normalizers(logits) if wanted else []

@@ -45,9 +45,6 @@ class NativeOps:
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(torch.float32, copy=True)
 
-    def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return dtype
-
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         return self._packer.pack([weight], bias)
 

@@ -47,9 +47,6 @@ class TritonOps:
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, torch.float32, copy=True)
 
-    def packed_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return self.operand_dtype
-
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         return packing.pack([weight], bias, self.device, self.operand_dtype)
 
