@@ -94,7 +94,9 @@ class Options(OptionGroup):
         "`triton` runs on a CPU under TRITON_INTERPRET=1.",
     )
     num_threads: int | None = option(
-        None, checks.integer(1, 1024), "Threads for the model. By default, one per core that it may use."
+        None,
+        checks.integer(1, 1024),
+        "Threads for the model, which the ranks on a machine divide. By default, one per core that it may use.",
     )
     seed: int | None = option(
         None, checks.integer(0, 2**64 - 1), "Seeds the seeds given to requests that bring none."
@@ -123,16 +125,20 @@ class Options(OptionGroup):
     )
     tensor_parallel_size: int = option(
         1,
-        checks.Check("1, since the model runs in one worker", lambda x: x == 1),
-        "Workers that share the model.",
+        checks.integer(1, 1024),
+        "Ranks that share the model: a GPU each, or a part of the CPU. See scaling.md.",
     )
     distributed_executor_backend: str | None = option(
-        None, checks.one_of("mp", "uni"), "No effect with one worker."
+        None,
+        checks.one_of("mp", "uni", "ray"),
+        "`mp` and `uni` run the ranks on this machine, as the default does. `ray` runs them on the cluster at "
+        "RAY_ADDRESS, or else on a local one.",
     )
-    worker_use_ray: bool = option(
-        False,
-        checks.Check("off, since workers are local processes", lambda x: x is False),
-        "Ray is not supported.",
+    worker_use_ray: bool = option(False, checks.BOOLEAN, "The same as `--distributed-executor-backend ray`.")
+    placement_timeout: float = option(
+        60.0,
+        checks.number(0, 1e6, above=True),
+        "Seconds to wait for Ray to answer, and to find room for the ranks.",
     )
     max_num_seqs: int = option(256, checks.integer(1, 65536), "The most choices that run at once.")
     max_num_batched_tokens: int = option(
@@ -195,17 +201,31 @@ class Options(OptionGroup):
     )
     disable_log_stats: bool = option(False, checks.BOOLEAN, "Do not log statistics every 10 s while busy.")
 
+    def __attrs_post_init__(self) -> None:
+        backend = self.distributed_executor_backend
+        if self.worker_use_ray and backend not in (None, "ray"):
+            raise self.refusal(
+                "worker_use_ray", f"cannot be combined with --distributed-executor-backend {backend}"
+            )
+        if backend == "uni" and self.tensor_parallel_size > 1:
+            raise self.refusal("distributed_executor_backend", "uni runs one rank: use mp for more")
+
     def idle_flags(self, on_gpu: bool = False) -> list[str]:
         """Those that were set and make no difference."""
         idle = ["num_threads"] if on_gpu else ["gpu_memory_utilization", "enforce_eager"]
-        flags = [flag(name) for name in (*idle, "distributed_executor_backend") if getattr(self, name)]
+        if self.tensor_parallel_size == 1 and not self.uses_ray:
+            idle.append("distributed_executor_backend")
+        flags = [flag(name) for name in idle if getattr(self, name)]
         return flags if on_gpu or self.deterministic else [*flags, "--no-deterministic"]
 
     def notices(self, on_gpu: bool = False) -> list[str]:
-        return [
-            f"{name} has no effect on one {'GPU' if on_gpu else 'CPU'} worker"
-            for name in self.idle_flags(on_gpu)
-        ]
+        kind = "GPU" if on_gpu else "CPU"
+        workers = f"one {kind} worker" if self.tensor_parallel_size == 1 else f"{kind} workers"
+        return [f"{name} has no effect on {workers}" for name in self.idle_flags(on_gpu)]
+
+    @property
+    def uses_ray(self) -> bool:
+        return self.worker_use_ray or self.distributed_executor_backend == "ray"
 
     @property
     def bits(self) -> int | None:

@@ -13,7 +13,9 @@ import trio
 
 from creche.engine.api import CheckGrammar, Engine, Offload
 from creche.engine.device.actor import DeviceActor, DeviceRestarts
-from creche.engine.device.gpus import choose_gpu
+from creche.engine.device.gpus import choose_gpus, wants_gpu
+from creche.engine.device.launchers import Launcher, LocalLauncher
+from creche.engine.device.on_ray import RayLauncher
 from creche.engine.device.process import LOADER_COMMAND, Workers
 from creche.engine.device.protocol import DeviceLostError, OpenDevice
 from creche.engine.device.sizing import size_up
@@ -24,6 +26,7 @@ from creche.engine.grammars.compiler import Vocabulary
 from creche.engine.incidents import log_incident
 from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.models.config import GenerationConfig
+from creche.engine.models.sharding import shards_of
 from creche.engine.observers import Observers
 from creche.engine.options import Options
 from creche.engine.requests.door import Door
@@ -35,6 +38,8 @@ from creche.nursery import Brood, Restarts, open_plain_nursery, open_supervisor
 log = logging.getLogger(__name__)
 
 NUM_DOOR_THREADS = 4
+
+in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
 
 
 @attrs.frozen
@@ -74,22 +79,21 @@ def parse_options(keywords: dict[str, Any]) -> Options:
 async def open_parts(
     model: str, options: Options, loader_command: tuple[str, ...] = LOADER_COMMAND
 ) -> AsyncIterator[Parts]:
-    """The parts of a real model, run by a worker process."""
-    in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
+    """The parts of a real model, run by worker processes."""
     checkpoint = await in_thread(find_checkpoint, model, options)
     config = checkpoint.config
-    gpu = await in_thread(choose_gpu, config, options)
-    for notice in options.notices(on_gpu=gpu is not None):
-        log.info("%s", notice)
-    await in_thread(partial(size_up, config, options, gpu=gpu))  # refuses what it can before any process starts
     eos_token_ids = tuple(
         sorted({t for t in checkpoint.generation.eos_token_ids if 0 <= t < config.vocab_size})
     )
     vocabulary = Vocabulary(
         str(checkpoint.tokenizer_folder / "tokenizer.json"), config.vocab_size, eos_token_ids
     )
-    load = Load(config, tuple(map(str, checkpoint.shards)), options, None, vocabulary, gpu)
-    async with aclosing(Workers(load, loader_command)) as workers, aclosing(Checker(vocabulary)) as checker:
+    load = Load(config, tuple(map(str, checkpoint.shards)), options, None, vocabulary)
+    async with (
+        _open_launcher(load, loader_command) as launcher,
+        aclosing(Workers(load, launcher)) as workers,
+        aclosing(Checker(vocabulary)) as checker,
+    ):
         yield Parts(
             model,
             config.vocab_size,
@@ -106,6 +110,27 @@ async def open_parts(
             offload=partial(in_thread, limiter=trio.CapacityLimiter(NUM_DOOR_THREADS)),
             check_grammar=checker.check,
         )
+
+
+@asynccontextmanager
+async def _open_launcher(load: Load, command: tuple[str, ...]) -> AsyncIterator[Launcher]:
+    """Refuses what it can before any process starts."""
+    config, options = load.config, load.options
+    shards_of(config, options.tensor_parallel_size)
+
+    def give_notices(on_gpu: bool) -> None:
+        for notice in options.notices(on_gpu):
+            log.info("%s", notice)
+
+    if options.uses_ray:
+        async with aclosing(RayLauncher(load, command, wants_gpu(config, options))) as launcher:
+            give_notices(await launcher.connect())
+            yield launcher
+    else:
+        gpus = await in_thread(choose_gpus, config, options)
+        give_notices(bool(gpus))
+        await in_thread(partial(size_up, config, options, gpu=gpus[0] if gpus else None))
+        yield LocalLauncher(command, gpus)
 
 
 @asynccontextmanager

@@ -103,6 +103,9 @@ class Ops(Protocol):
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         """A function that does what `calls` does, which is to call ops on tensors that stay in place."""
 
+    def interject(self, call: Callable[[], object]) -> None:
+        """Make a call of one's own between two ops, in a recording too."""
+
     def embed(self, out: Tensor, table: Matrix, token_ids: Tensor) -> None: ...
 
     def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None: ...

@@ -48,6 +48,9 @@ class ReferenceOps:
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         return calls
 
+    def interject(self, call: Callable[[], object]) -> None:
+        call()
+
     def embed(self, out: Tensor, table: Matrix, token_ids: Tensor) -> None:
         out.copy_(table.data[token_ids])
 

@@ -24,3 +24,18 @@ def tiny_llama(tmp_path_factory):
 def real_server():
     with server_process(MODEL, "--served-model-name", "smol") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def tiny_mixtral(tmp_path_factory):
+    from support.checkpoints import save_tiny
+
+    return save_tiny(tmp_path_factory.mktemp("mixtral"), "mixtral", max_position_embeddings=32768)
+
+
+@pytest.fixture(scope="session")
+def tiny_awq_llama(tmp_path_factory):
+    from support.checkpoints import pack_awq, save_tiny_llama
+
+    sizes = {"hidden_size": 96, "intermediate_size": 160, "max_position_embeddings": 32768}
+    return pack_awq(save_tiny_llama(tmp_path_factory.mktemp("awq"), **sizes), group_size=32)

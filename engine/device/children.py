@@ -25,9 +25,14 @@ def python_module(name: str) -> tuple[str, ...]:
     return sys.executable, "-P", "-m", f"creche.engine.{name}"
 
 
+def child_environment() -> dict[str, str]:
+    return {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # a process that forks has no threads
+
+
 class ClosedError(DeviceLostError):
-    def __init__(self) -> None:
+    def __init__(self, channel: "Channel") -> None:
         super().__init__("the worker has exited")
+        self.channel = channel
 
 
 class Channel:
@@ -50,13 +55,17 @@ class Channel:
             while not self._frames.messages:
                 self._frames.feed(await self.stream.receive_some(wire.RECEIVE_BYTES))
         except (trio.BrokenResourceError, trio.ClosedResourceError, EOFError):
-            raise ClosedError from None
+            raise ClosedError(self) from None
         message = self._frames.messages.popleft()
         if isinstance(message, wire.Refused):
             raise StartupError(message.reason)
         if isinstance(message, Fault):
             raise DeviceLostError(message.detail, message.kind)
         return message
+
+    async def ask(self, message: object) -> Any:
+        await self.send(wire.encode(message))
+        return await self.receive()
 
     def close(self) -> None:
         self.stream.socket.close()
@@ -77,7 +86,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the engine, which stops its children in order
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # a process that forks has no threads
+                env=child_environment(),
             )
             return cls(process, Channel(ours.dup()))
 
@@ -85,10 +94,14 @@ class Child:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    async def aclose(self) -> None:
+    async def aclose(self, grace_s: float = 0.0) -> None:
+        """It has `grace_s` to exit by itself once its socket has closed."""
+        self.channel.close()
+        if grace_s:
+            with trio.move_on_after(grace_s, shield=True):
+                await self._process.wait()
         if self._process.returncode is None:  # once it has been waited for, its pid is no longer ours
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)  # its forks too
-        self.channel.close()
         with trio.move_on_after(EXIT_TIMEOUT_S, shield=True):
             await self._process.wait()

@@ -31,8 +31,9 @@ class Interpreted:
 
 
 class Cuda:
-    def __init__(self) -> None:
-        self.device = torch.device("cuda", 0)
+    def __init__(self, index: int = 0) -> None:
+        self.device = torch.device("cuda", index)
+        runtime.set_device(self.device)
         chip = runtime.get_device_properties(self.device)
         self.chip = Chip(chip.multi_processor_count, chip.shared_memory_per_block_optin)
         self._side = runtime.Stream()

@@ -9,6 +9,7 @@ import torch
 from creche.engine.device.cuda import Cuda, Interpreted
 from creche.engine.device.gpu_driver import GpuDriver
 from creche.engine.device.gpus import INTERPRETER
+from creche.engine.device.group import Group
 from creche.engine.device.loading import LoadedModel, loaded, open_weights, read_decoder
 from creche.engine.device.resources import available_memory_bytes
 from creche.engine.device.runner import Runner
@@ -20,11 +21,11 @@ from creche.kernels.choice import BackendError
 from creche.kernels.gpu.ops import TritonOps
 
 
-def load_onto_gpu(load: Load) -> LoadedModel:
+def load_onto_gpu(load: Load, group: Group | None = None) -> LoadedModel:
     assert load.gpu is not None
     weights, sizing = open_weights(load)
     options, gpu = load.options, load.gpu
-    cuda = Interpreted() if gpu == INTERPRETER else Cuda()
+    cuda = Interpreted() if gpu == INTERPRETER else Cuda(gpu.index)
     if isinstance(cuda, Cuda) and not load.num_blocks:  # fail now if the weights alone are too much
         sizing.num_gpu_blocks(gpu.total_bytes, sizing.weight_bytes, gpu.free_bytes - sizing.weight_bytes)
 
@@ -35,21 +36,20 @@ def load_onto_gpu(load: Load) -> LoadedModel:
     except BackendError as error:
         raise StartupError(str(error)) from error
     if isinstance(cuda, Cuda):
-        num_blocks = load.num_blocks or _profile(cuda, sizing, decoder, gpu.free_bytes)
+        num_blocks = load.num_blocks or _profile(cuda, sizing, decoder, group, gpu.free_bytes)
         cuda.release()
     else:
         num_blocks = load.num_blocks or sizing.num_blocks(available_memory_bytes())
     model = loaded(load, sizing, decoder, num_blocks, f"triton on {gpu.name}")
-    return attrs.evolve(model, make_driver=partial(GpuDriver, cuda))
+    return attrs.evolve(model, make_driver=partial(GpuDriver, cuda)).in_group(group)
 
 
-def _profile(cuda: Cuda, sizing: Sizing, decoder: Model, free_before: int) -> int:
+def _profile(cuda: Cuda, sizing: Sizing, decoder: Model, group: Group | None, free_before: int) -> int:
     """Warm up a runner with one block, graphs and all, and see what that leaves."""
     cuda.release()
     kv_dtype = getattr(torch, sizing.kv_dtype)
-    runner = Runner(
-        LoadedModel(decoder, sizing.options, kv_dtype, 1, 0, "", None, None, partial(GpuDriver, cuda))
-    )
+    trial = LoadedModel(decoder, sizing.options, kv_dtype, 1, 0, "", None, None, partial(GpuDriver, cuda))
+    runner = Runner(trial.in_group(group))
     runner.warm_up()
     free, total = cuda.memory()
     del runner

@@ -14,9 +14,11 @@ from creche.engine.models.config import ModelConfig
 from creche.engine.options import Options
 
 LOOK = """
-import json, torch, triton
-chip, (free, total) = torch.cuda.get_device_properties(0), torch.cuda.mem_get_info()
-print(json.dumps({"name": chip.name, "major": chip.major, "free_bytes": free, "total_bytes": total}))
+import json, sys, torch, triton
+def look(i):
+    chip, (free, total) = torch.cuda.get_device_properties(i), torch.cuda.mem_get_info(i)
+    return {"name": chip.name, "major": chip.major, "free_bytes": free, "total_bytes": total, "index": i}
+print(json.dumps([look(i) for i in range(max(min(int(sys.argv[1]), torch.cuda.device_count()), 1))]))
 """
 LOOK_TIMEOUT_S = 120
 HIDDEN, NO_DRIVER = "CUDA_VISIBLE_DEVICES hides every GPU", "there is no NVIDIA driver"
@@ -30,6 +32,7 @@ class Gpu:
     major: int  # of its compute capability
     free_bytes: int
     total_bytes: int
+    index: int = 0  # among those that are visible
 
 
 INTERPRETER = Gpu("Triton's interpreter", 0, 0, 0)  # the GPU's code path, on the CPU
@@ -37,12 +40,20 @@ INTERPRETER = Gpu("Triton's interpreter", 0, 0, 0)  # the GPU's code path, on th
 
 def find_gpu() -> Gpu | str:
     """The first that is visible, or why there is none to use."""
+    found = find_gpus(1)
+    return found if isinstance(found, str) else found[0]
+
+
+def find_gpus(limit: int) -> list[Gpu] | str:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return HIDDEN
     try:
         ctypes.CDLL("libcuda.so.1")
         done = subprocess.run(
-            [sys.executable, "-P", "-c", LOOK], capture_output=True, text=True, timeout=LOOK_TIMEOUT_S
+            [sys.executable, "-P", "-c", LOOK, str(limit)],
+            capture_output=True,
+            text=True,
+            timeout=LOOK_TIMEOUT_S,
         )
     except OSError:
         return NO_DRIVER
@@ -50,36 +61,47 @@ def find_gpu() -> Gpu | str:
         return f"the driver did not answer within {LOOK_TIMEOUT_S} s"
     if done.returncode:
         return f"torch cannot use it ({''.join(done.stderr.strip().splitlines()[-1:])[:200]})"
-    gpu = msgspec.json.decode(done.stdout.splitlines()[-1], type=Gpu)
-    return gpu if gpu.major >= 8 else f"{gpu.name} is older than compute capability 8.0"
+    gpus = msgspec.json.decode(done.stdout.splitlines()[-1], type=list[Gpu])
+    return next((f"{gpu.name} is older than compute capability 8.0" for gpu in gpus if gpu.major < 8), gpus)
 
 
-def choose_gpu(config: ModelConfig, options: Options) -> Gpu | None:
-    """None means the CPU. Blocks for seconds on a machine with a driver."""
+def wants_gpu(config: ModelConfig, options: Options) -> bool | None:
+    """None if either will do."""
     needs_cpu = (
         ("--device cpu" if options.device == "cpu" else None)
         or (f"--kernels {options.kernels}" if options.kernels not in ("auto", "triton") else None)
         or (f"--quantization {options.quantization}" if options.bits else None)
         or ("a model on its code in transformers" if config.foreign else None)
     )
-    insists = (
-        "--device cuda"
-        if options.device == "cuda"
-        else "--kernels triton"
-        if options.kernels == "triton"
-        else None
-    )
+    insists = _insistence(options)
     if needs_cpu and insists:
         raise StartupError(f"{insists} cannot be combined with {needs_cpu}: leave one of them out")
-    if needs_cpu:
-        return None
+    return False if needs_cpu else True if insists else None
+
+
+def choose_gpus(config: ModelConfig, options: Options) -> list[Gpu]:
+    """One for each rank, or none for the CPU. Blocks for seconds on a machine with a driver."""
+    size, insists = options.tensor_parallel_size, _insistence(options)
+    if wants_gpu(config, options) is False:
+        return []
     if insists == "--kernels triton" and os.environ.get("TRITON_INTERPRET") == "1":
-        return INTERPRETER
-    found = find_gpu()
-    if isinstance(found, Gpu):
+        return [INTERPRETER] * size
+    found = find_gpus(size)
+    if isinstance(found, list):
+        if len(found) < size:
+            raise StartupError(
+                f"--tensor-parallel-size {size} needs {size} GPUs, and this machine shows {len(found)}: lower "
+                "it, or use more machines with --distributed-executor-backend ray"
+            )
         return found
     if insists:
         raise StartupError(f"{insists} was given, but {found}: use --device cpu")
     if found not in (HIDDEN, NO_DRIVER):
         log.warning("Running on the CPU: there is an NVIDIA driver, but %s", found)
-    return None
+    return []
+
+
+def _insistence(options: Options) -> str | None:
+    if options.device == "cuda":
+        return "--device cuda"
+    return "--kernels triton" if options.kernels == "triton" else None

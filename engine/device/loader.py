@@ -1,7 +1,7 @@
 """The loader process: loads the model once, then forks a worker whenever the engine asks for one.
 
 It starts no threads, since only the forking thread survives a fork. It exits when the engine's socket
-closes, and takes its worker with it.
+closes, and takes its worker with it. On a Ray node it is given a listening socket, which the engine dials.
 """
 
 import ctypes
@@ -15,35 +15,48 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-from creche.engine.device import wire
+import attrs
+
+from creche.engine.device import links, wire
+from creche.engine.device.group import Group
 from creche.engine.device.loading import LoadedModel, load_model
 from creche.engine.device.runner import Runner
 from creche.engine.device.worker import serve
 from creche.engine.errors import StartupError
 
 PR_SET_PDEATHSIG = 1
+DIAL_TIMEOUT_S = 600.0
 
 MakeRunner = Callable[[LoadedModel], Runner]
+Fetch = Callable[[wire.Load, Group | None], LoadedModel]  # in a worker
 Start = Callable[[wire.BlockingChannel], Runner]  # in a worker, given its end of the socket
 
 
 def main(make_runner: MakeRunner = Runner) -> None:
-    engine = wire.BlockingChannel(int(sys.argv[-1]))
-    with suppress(EOFError, ConnectionError):
-        (load,) = engine.receive(wait=True)
-        assert isinstance(load, wire.Load)
-        if load.gpu:
-            from creche.engine.device.gpu_loading import load_onto_gpu  # imports Triton, once for all workers
-
-            engine.send(wire.Loaded(0, "", None))
-            start = partial(_start_on_gpu, load_onto_gpu, make_runner)
-        else:
-            # Looking at the socket between tensors ends a long load as soon as the engine has gone.
-            model = _load(engine, lambda: load_model(load, between_tensors=lambda: engine.receive(wait=False)))
-            start = partial(_start_on_cpu, model, make_runner)
+    fd, admit = int(sys.argv[-1]), None
+    with suppress(EOFError, ConnectionError, TimeoutError):
+        if secret := os.environ.pop(links.SECRET_VARIABLE, None):
+            _die_with_parent()
+            admit = partial(links.admit, socket.socket(fileno=fd), secret, DIAL_TIMEOUT_S)
+            fd = admit().detach()
+        engine = wire.BlockingChannel(fd)
+        load = engine.expect(wire.Load)
+        start = partial(_start, load, _prepare(engine, load), make_runner)
         gc.freeze()  # or a worker's collections would copy every page of torch's objects
-        while _run_one_worker(engine, start):
+        while _run_one_worker(engine, admit, start):
             pass
+
+
+def _prepare(engine: wire.BlockingChannel, load: wire.Load) -> Fetch:
+    """Do whatever all workers can share."""
+    if load.gpu:
+        from creche.engine.device.gpu_loading import load_onto_gpu  # imports Triton
+
+        engine.send(wire.Loaded())
+        return load_onto_gpu
+    # Looking at the socket between tensors ends a long load as soon as the engine has gone.
+    model = _load(engine, lambda: load_model(load, between_tensors=lambda: engine.receive(wait=False)))
+    return lambda load, group: attrs.evolve(model, summary="", warning=None).in_group(group)
 
 
 def _load(engine: wire.BlockingChannel, read: Callable[[], LoadedModel]) -> LoadedModel:
@@ -52,32 +65,32 @@ def _load(engine: wire.BlockingChannel, read: Callable[[], LoadedModel]) -> Load
     except StartupError as error:
         engine.send(wire.Refused(str(error)))
         sys.exit()
-    engine.send(wire.Loaded(model.num_blocks, model.summary, model.warning))
+    engine.send(wire.Loaded(model.num_blocks, model.num_host_blocks, model.summary, model.warning))
     return model
 
 
-def _start_on_cpu(model: LoadedModel, make_runner: MakeRunner, engine: wire.BlockingChannel) -> Runner:
-    return make_runner(model)
+def _start(load: wire.Load, fetch: Fetch, make_runner: MakeRunner, engine: wire.BlockingChannel) -> Runner:
+    join = engine.expect(wire.Join)
+    group = Group(load, join, engine.send) if load.options.tensor_parallel_size > 1 else None
+    model = _load(engine, lambda: fetch(attrs.evolve(load, num_blocks=join.num_blocks), group))
+    begin = engine.expect(wire.Begin)
+    return make_runner(attrs.evolve(model, num_blocks=begin.num_blocks, num_host_blocks=begin.num_host_blocks))
 
 
-def _start_on_gpu(
-    read: Callable[[wire.Load], LoadedModel], make_runner: MakeRunner, engine: wire.BlockingChannel
-) -> Runner:
-    (load,) = engine.receive(wait=True)
-    assert isinstance(load, wire.Load)
-    return make_runner(_load(engine, lambda: read(load)))
-
-
-def _run_one_worker(engine: wire.BlockingChannel, start: Start) -> bool:
+def _run_one_worker(
+    engine: wire.BlockingChannel, admit: Callable[[], socket.socket] | None, start: Start
+) -> bool:
     order, fds, _, _ = socket.recv_fds(engine.socket, 1, 1)
+    if order == wire.REAP:  # the engine gave up before it came to this rank
+        engine.send(wire.Reaped(0))
     if order != wire.FORK:
-        return False
-    loader_pid = os.getpid()
+        return order == wire.REAP
+    fd, loader_pid = admit().detach() if admit else fds[0], os.getpid()
     pid = os.fork()
     if pid == 0:
         engine.socket.close()
-        _be_worker(fds[0], loader_pid, start)
-    os.close(fds[0])
+        _be_worker(fd, loader_pid, start)
+    os.close(fd)
     try:
         order = engine.socket.recv(1)
     finally:
@@ -89,13 +102,17 @@ def _run_one_worker(engine: wire.BlockingChannel, start: Start) -> bool:
 
 def _be_worker(fd: int, loader_pid: int, start: Start) -> NoReturn:
     try:
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        _die_with_parent()
         if os.getppid() == loader_pid:
             engine = wire.BlockingChannel(fd)
             serve(engine, lambda: start(engine))
     finally:
         os._exit(1)
+
+
+def _die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 if __name__ == "__main__":

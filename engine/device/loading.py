@@ -9,13 +9,16 @@ import torch
 from tqdm import tqdm
 
 from creche.engine.device.driver import CpuDriver, Driver
+from creche.engine.device.group import Group
 from creche.engine.device.resources import available_memory_bytes, return_freed_memory
 from creche.engine.device.sizing import GIB, Sizing, size_pool, size_up
 from creche.engine.device.wire import Load
 from creche.engine.grammars.compiler import Matchers
 from creche.engine.models.assembly import Assembly
-from creche.engine.models.decoder import Model
-from creche.engine.models.layout import embedding_of
+from creche.engine.models.decoder import Decoder, Model
+from creche.engine.models.layout import EMBEDDING
+from creche.engine.models.sharded import ShardedDecoder
+from creche.engine.models.sharding import split_vocabulary
 from creche.engine.models.weights import DummyWeights, Weights
 from creche.engine.options import Options
 from creche.kernels.backends import choose_backend
@@ -35,6 +38,18 @@ class LoadedModel:
     warning: str | None
     matchers: Matchers | None
     make_driver: Callable[[Model, Options], Driver] = CpuDriver
+    group: Group | None = None
+
+    def in_group(self, group: Group | None) -> "LoadedModel":
+        """A rank's weights are read before it has a group, and cannot run until then."""
+        if group is None:
+            return self
+        assert isinstance(self.decoder, Decoder)
+        vocabularies = tuple(split_vocabulary(self.decoder.config, self.options.tensor_parallel_size))
+        decoder = ShardedDecoder(
+            **attrs.asdict(self.decoder, recurse=False), group=group, vocabularies=vocabularies
+        )
+        return attrs.evolve(self, decoder=decoder, group=group)
 
 
 def load_model(load: Load, between_tensors: Callable[[], object] = lambda: None) -> LoadedModel:
@@ -52,8 +67,9 @@ def open_weights(load: Load) -> tuple[Weights, Sizing]:
     torch.set_num_threads(1)  # OpenMP's threads would not survive the fork
     config, options = load.config, load.options
     weights = DummyWeights(()) if options.load_format == "dummy" else Weights(load.shards)
-    stored = None if config.foreign else str(weights.dtype(f"{embedding_of(config).name}.weight"))
-    return weights, size_up(config, options, stored and stored.removeprefix("torch."), load.gpu)
+    stored = None if config.foreign else str(weights.dtype(f"{EMBEDDING}.weight"))
+    stored = stored and stored.removeprefix("torch.")
+    return weights, size_up(config, options, stored, load.gpu, load.rank, load.num_neighbours)
 
 
 def read_decoder(
@@ -66,7 +82,7 @@ def read_decoder(
         total=sizing.num_weights,
         unit="",
         unit_scale=True,
-        disable=not options.use_tqdm_on_load,
+        disable=not options.use_tqdm_on_load or sizing.shard.heads.start > 0,  # one bar for a group
         mininterval=0.1 if sys.stderr.isatty() else 10,
     ) as bar:
 
@@ -81,7 +97,7 @@ def read_decoder(
 
             decoder = load_foreign(config, options, ops, dtype, max_length, on_read)
         else:
-            assembly = Assembly(config, weights, ops, dtype, options.bits, on_read)
+            assembly = Assembly(config, weights, ops, dtype, options.bits, on_read, sizing.shard)
             decoder = assembly.decoder(max_length)
             assembly.check_nothing_is_left(truncated="num_hidden_layers" in (options.hf_overrides or {}))
     return_freed_memory()
@@ -95,13 +111,10 @@ def loaded(load: Load, sizing: Sizing, decoder: Model, num_blocks: int, backend:
         f"KV {sizing.kv_dtype}, {num_blocks * options.block_size:,} tokens in up to "
         f"{num_blocks * sizing.block_bytes / GIB:.2f} GiB"
     )
-    num_host_blocks = (
-        int(options.swap_space * GIB // sizing.block_bytes) if options.preemption_mode == "swap" else 0
-    )
     matchers = None
     with suppress(OSError, ValueError):  # the sandbox will fail likewise, and tell those who ask for a grammar
-        matchers = Matchers(load.vocabulary.load()) if load.vocabulary else None
+        matchers = Matchers(load.vocabulary.load()) if load.vocabulary and load.rank == 0 else None
     kv_dtype = getattr(torch, sizing.kv_dtype)
     return LoadedModel(
-        decoder, options, kv_dtype, num_blocks, num_host_blocks, summary, sizing.warning, matchers
+        decoder, options, kv_dtype, num_blocks, sizing.num_host_blocks, summary, sizing.warning, matchers
     )

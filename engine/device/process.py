@@ -1,27 +1,32 @@
-"""The engine's side of a worker process.
+"""The engine's side of its worker processes, one for each rank. Together they are one device.
 
-Two children take part. The *loader* imports torch and packs the weights, once. Each *worker* is a fork of
-it that shares those pages, so replacing a worker reads, imports and packs nothing. A GPU's memory
+Each rank has two processes. The *loader* imports torch and packs the rank's weights, once. Each *worker* is a
+fork of it that shares those pages, so replacing a worker reads, imports and packs nothing. A GPU's memory
 cannot be shared that way, so there the loader only imports, and each worker reads the weights.
 """
 
 import logging
+import secrets
 import signal
-import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, TypeVar
 
 import attrs
 import trio
 
 from creche.engine.device import wire
-from creche.engine.device.children import EXIT_TIMEOUT_S, Channel, Child, ClosedError, python_module
+from creche.engine.device.children import EXIT_TIMEOUT_S, Channel, ClosedError, python_module
+from creche.engine.device.launchers import Launcher, Loader
 from creche.engine.device.protocol import Answer, Command, Device, DeviceInfo, DeviceLostError
 from creche.engine.errors import StartupError
 
 log = logging.getLogger(__name__)
 
 LOADER_COMMAND = python_module("device.loader")
+LAST_ANSWERS_S = 0.05  # for what rank 0 sent before another rank failed, so that the right step is blamed
+
+T = TypeVar("T")
 
 
 @attrs.frozen
@@ -38,77 +43,142 @@ class _Worker:
 
 
 class Workers:
-    """Opens one worker after another for a model. It must be closed, which ends the loader."""
+    """Opens one set of workers after another for a model. It must be closed, which ends the loaders."""
 
-    def __init__(self, load: wire.Load, command: tuple[str, ...] = LOADER_COMMAND) -> None:
+    def __init__(self, load: wire.Load, launcher: Launcher) -> None:
         self._load = load
-        self._command = command
-        self._loader: Child | None = None
+        self._launcher = launcher
+        self._ranks = range(load.options.tensor_parallel_size)
+        self._loaders: dict[int, Loader] = {}
 
     @asynccontextmanager
     async def open_device(self) -> AsyncIterator[Device]:
-        loader = await self._ensure_loader()
-        ours, theirs = socket.socketpair()
-        channel = Channel(ours)
-        closed = False
+        """When one rank fails, all are killed: the others' KV is of no use without its part."""
+        await self._ensure_loaders()
+        workers: dict[int, Channel] = {}
+        closed: Channel | None = None
         try:
-            with theirs:
-                await loader.send(wire.FORK, attach=theirs)
-            if self._load.gpu:
-                await self._load_through(channel)
-            yield _Worker(await channel.receive(), channel)
-        except ClosedError:
-            closed = True
+            for rank in self._ranks:
+                workers[rank] = await self._loaders[rank].fork()
+            info = await self._introduce(workers)
+            with _first_error():
+                async with trio.open_nursery() as nursery:
+                    for rank in self._ranks[1:]:
+                        nursery.start_soon(_watch, workers[rank], name=f"rank {rank}")
+                    yield _Worker(info, workers[0])
+                    nursery.cancel_scope.cancel()
+        except ClosedError as error:
+            closed = error.channel
         finally:
-            fate = await self._reap(loader)
-            channel.close()
+            with trio.CancelScope(shield=True):
+                fates = await _for_each(self._loaders, self._reap)
+            for channel in workers.values():
+                channel.close()
         if closed:
-            raise DeviceLostError(f"the worker {fate}")
+            rank = next(rank for rank, channel in workers.items() if channel is closed)
+            raise DeviceLostError(f"{self._name(rank)} {fates[rank]}")
 
     async def aclose(self) -> None:
-        loader, self._loader = self._loader, None
-        if loader is not None:
-            await loader.aclose()
+        await self._drop(self._ranks)
 
-    async def _ensure_loader(self) -> Channel:
-        if self._loader is not None and self._loader.is_alive:
-            return self._loader.channel
-        await self.aclose()
-        self._loader = await Child.spawn(self._command)
-        channel = self._loader.channel
+    async def _ensure_loaders(self) -> None:
+        missing = [rank for rank in self._ranks if rank not in self._loaders]
         try:
-            if self._load.gpu:
-                await channel.send(wire.encode(self._load))
-                await channel.receive()
-            else:
-                await self._load_through(channel)
+            await self._launcher.launch(missing, self._loaders)
+            await _for_each(missing, self._load_on)
         except BaseException as error:
-            await self.aclose()
+            await self._drop(missing)
             if isinstance(error, DeviceLostError):
                 raise StartupError(
                     "the process that loads the model died; with no error above, it ran out of memory"
                 ) from None
             raise
-        return channel
 
-    async def _load_through(self, channel: Channel) -> None:
-        await channel.send(wire.encode(self._load))
-        loaded: wire.Loaded = await channel.receive()
-        self._load = attrs.evolve(self._load, num_blocks=loaded.num_blocks)
-        log.info("%s", loaded.summary)
-        if loaded.warning:
-            log.warning("%s", loaded.warning)
+    async def _load_on(self, rank: int) -> None:
+        loader = self._loaders[rank]
+        neighbours = sum(other.host == loader.host for other in self._loaders.values())
+        load = attrs.evolve(self._load, rank=rank, num_neighbours=neighbours, gpu=loader.gpu)
+        self._report(rank, await loader.channel.ask(load))
 
-    async def _reap(self, loader: Channel) -> str:
-        """Say how the worker ended, once it is dead. If the loader cannot tell, it goes too."""
-        with trio.move_on_after(EXIT_TIMEOUT_S, shield=True), suppress(DeviceLostError):
-            await loader.send(wire.REAP)
-            reaped: wire.Reaped = await loader.receive()
+    async def _introduce(self, workers: dict[int, Channel]) -> DeviceInfo:
+        """Bring the ranks together, and give all the smallest of their pools."""
+        secret, meeting = secrets.token_hex(16), None
+
+        async def join(rank: int) -> Any:
+            host = self._loaders[rank].host
+            return await workers[rank].ask(wire.Join(host, secret, meeting, self._load.num_blocks))
+
+        async def load(rank: int) -> wire.Loaded:
+            loaded: wire.Loaded = await (workers[0].receive() if meeting and rank == 0 else join(rank))
+            self._report(rank, loaded)
+            return loaded
+
+        if len(workers) > 1:
+            meeting = await join(0)
+        loads = (await _for_each(workers, load)).values()
+        num_blocks = self._load.num_blocks or min(loaded.num_blocks for loaded in loads)
+        self._load = attrs.evolve(self._load, num_blocks=num_blocks)
+        begin = wire.Begin(num_blocks, min(loaded.num_host_blocks for loaded in loads))
+        infos: dict[int, DeviceInfo] = await _for_each(workers, lambda rank: workers[rank].ask(begin))
+        return attrs.evolve(infos[0], pids=tuple(infos[rank].pids[0] for rank in self._ranks))
+
+    async def _reap(self, rank: int) -> str:
+        """Say how the worker ended, once it is dead. If its loader cannot tell, that goes too."""
+        channel = self._loaders[rank].channel
+        with trio.move_on_after(EXIT_TIMEOUT_S), suppress(DeviceLostError):
+            await channel.send(wire.REAP)
+            reaped: wire.Reaped = await channel.receive()
             code = reaped.exit_code
             return (
                 f"exited with code {code}"
                 if code >= 0
                 else f"died of signal {-code} ({signal.strsignal(-code)})"
             )
-        await self.aclose()
+        await self._drop([rank])
         return "was lost with the process that loaded the model"
+
+    async def _drop(self, ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            if loader := self._loaders.pop(rank, None):
+                await loader.aclose()
+
+    def _name(self, rank: int) -> str:
+        return f"the worker of rank {rank}" if len(self._ranks) > 1 else "the worker"
+
+    def _report(self, rank: int, loaded: wire.Loaded) -> None:
+        if loaded.summary:
+            log.info("%s%s", f"Rank {rank}: " if len(self._ranks) > 1 else "", loaded.summary)
+        if loaded.warning and rank == 0:
+            log.warning("%s", loaded.warning)
+
+
+async def _watch(channel: Channel) -> None:
+    """Ranks after the first speak only when they fail."""
+    try:
+        await channel.receive()
+    except DeviceLostError:
+        await trio.sleep(LAST_ANSWERS_S)
+        raise
+
+
+async def _for_each(ranks: Iterable[int], call: Callable[[int], Awaitable[T]]) -> dict[int, T]:
+    """All at once, since a rank may be waiting for one that has failed."""
+    results: dict[int, T] = {}
+
+    async def run(rank: int) -> None:
+        results[rank] = await call(rank)
+
+    with _first_error():
+        async with trio.open_nursery() as nursery:
+            for rank in ranks:
+                nursery.start_soon(run, rank)
+    return results
+
+
+@contextmanager
+def _first_error() -> Iterator[None]:
+    """Ranks tend to fail together, and the first to do so says why."""
+    try:
+        yield
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None

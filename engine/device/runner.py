@@ -16,6 +16,7 @@ from creche.engine.device.loading import LoadedModel
 from creche.engine.device.protocol import Copy, DeviceInfo, Logprob, Opening, Recipe, Row, RowResult, Speed
 from creche.engine.device.sampler import Line, Reading, lines_of
 from creche.engine.device.sizing import cache_shape
+from creche.engine.device.wire import Forward, Order, Project
 from creche.engine.models.decoder import Activations
 from creche.kernels.ops import Batch
 
@@ -62,6 +63,7 @@ class Runner:
         self._head = cache(self._record_head)
         self._firsts: dict[int, int] = {}  # by residency: its first token in the last forward pass
         self._lasts: dict[int, int] = {}  # and its last line in the last step that was sampled
+        self._tell: Callable[[Order], None] = lambda order: None
 
     def run(self, spans: Sequence[Span]) -> list[RowResult]:
         self.forward(spans)
@@ -81,12 +83,8 @@ class Runner:
             tables += span.row.blocks
         padding = [0] * (self._driver.padded(len(token_ids)) - len(token_ids))
         columns = token_ids + padding, positions + padding, table_starts + padding, tables
-        for buffer, values in zip(self._inputs, columns, strict=True):
-            self._driver.upload(buffer, values)
-        if fed := [span.row.residency_id for span in spans if span.fed]:
-            lines = {self._firsts[residency_id]: self._lasts[residency_id] for residency_id in fed}
-            self._driver.feed(self._inputs[0], [lines.get(index, -1) for index in range(max(lines) + 1)])
-        self._forward(len(columns[0]))()
+        fed = {self._firsts[s.row.residency_id]: self._lasts[s.row.residency_id] for s in spans if s.fed}
+        self._launch(Forward(columns, [fed.get(index, -1) for index in range(max(fed, default=-1) + 1)]))
 
     def sample(self, spans: Sequence[Span]) -> Launched:
         """For those rows of the last forward pass that are still wanted."""
@@ -105,6 +103,7 @@ class Runner:
 
     def logits(self, indices: list[int]) -> Tensor:
         """Of some tokens of the last forward pass, up to `max_lines`. The next call overwrites them."""
+        self._tell(Project(indices))
         size = self._driver.padded(len(indices))
         replay, hidden, logits = self._head(size)
         self._driver.pick(hidden, self._activations.hidden, indices + [0] * (size - len(indices)))
@@ -112,6 +111,7 @@ class Runner:
         return logits if size == len(indices) else logits[: len(indices)]
 
     def copy(self, copy: Copy) -> Fence:
+        self._tell(copy)
         pool = self._cache.movedim(2, 0)
         source, target = (pool, self._host) if copy.to_host else (self._host, pool)
         pairs = [(source[a], target[b]) for a, b in zip(copy.sources, copy.targets, strict=True)]
@@ -135,6 +135,38 @@ class Runner:
             self._decoder.ops.name, (os.getpid(),), model.num_blocks, model.num_host_blocks, speed
         )
 
+    def lead_or_follow(self) -> None:
+        """Ranks warm up in step by themselves. From here rank 0 gives orders, and the others never return."""
+        group = self._model.group
+        if group is None:
+            return
+        if group.rank == 0:
+            self._tell = group.tell
+            return
+        last = self._driver.fence()
+        for order in group.orders():
+            match order:
+                case Forward():
+                    self._launch(order)
+                case Project():
+                    self.logits(order.indices)
+                case Copy():
+                    self.copy(order).synchronize()  # rank 0 answers for all, so no later step may overtake it
+            last.synchronize()
+            last = self._driver.fence()
+
+    def _launch(self, order: Forward) -> None:
+        self._tell(order)
+        for buffer, values in zip(self._inputs, order.columns, strict=True):
+            self._driver.upload(buffer, values)
+        if order.feed:
+            group, token_ids = self._model.group, self._inputs[0][: len(order.feed)]
+            if group is None or group.rank == 0:
+                self._driver.feed(token_ids, order.feed)
+            if group is not None:
+                group.share(token_ids)
+        self._forward(len(order.columns[0]))()
+
     def _time_step(self, num_tokens: int) -> float:
         token_ids = (0,) * num_tokens
         recipe = Recipe(0, 0, 0.0, 0, 1.0, 0.0, (), num_tokens + 1, None, None)
@@ -144,9 +176,7 @@ class Runner:
 
     def _warm(self, size: int) -> None:
         """A step of nothing but padding."""
-        for buffer, values in zip(self._inputs, (*[[0] * size] * 3, [self._model.num_blocks]), strict=True):
-            self._driver.upload(buffer, values)
-        self._forward(size)()
+        self._launch(Forward((*[[0] * size] * 3, [self._model.num_blocks]), []))
         lines = [Line(0, num_top=1)] * min(size, self._driver.max_lines)
         self._driver.read(self.logits([0] * len(lines)), lines, 0)
         self._driver.fence().synchronize()

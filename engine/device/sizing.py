@@ -9,12 +9,14 @@ from creche.engine.device.resources import available_cores
 from creche.engine.errors import StartupError
 from creche.engine.models.config import ModelConfig
 from creche.engine.models.layout import Projection, embedding_of, head_of, layer_projections
+from creche.engine.models.sharding import Shard, shards_of
 from creche.engine.options import Options
 from creche.kernels.choice import BackendError, resolve
 from creche.kernels.cpu.library import usable_libraries
 
 GIB = 2**30
 RESERVE_BYTES = GIB // 2  # for the engine's process, which is loading its tokenizer meanwhile
+RANK_BYTES = GIB // 4  # for each further copy of Python and torch
 POOL_SHARE = 0.5  # of the memory that is left; the machine has other uses for it
 GPU_SHARE = 0.9
 GPU_RESERVE_BYTES = GIB // 4  # for what CUDA allocates late
@@ -34,7 +36,9 @@ class Sizing:
     backend: str
     warning: str | None
     num_threads: int
-    gpu: Gpu | None = None
+    gpu: Gpu | None
+    shard: Shard
+    num_neighbours: int  # the ranks on this machine, which share its cores and memory
 
     @property
     def dtype(self) -> str:
@@ -65,14 +69,22 @@ class Sizing:
 
     @property
     def block_bytes(self) -> int:
-        return math.prod(cache_shape(self.config, 1, self.options.block_size)) * _itemsize(self.kv_dtype)
+        shape = cache_shape(self.shard.narrow(self.config), 1, self.options.block_size)
+        return math.prod(shape) * _itemsize(self.kv_dtype)
+
+    @property
+    def num_host_blocks(self) -> int:
+        if self.options.preemption_mode != "swap":
+            return 0
+        return int(self.options.swap_space * GIB / self.num_neighbours // self.block_bytes)
 
     def num_blocks(self, available_bytes: int) -> int:
-        model_bytes = (
-            self.weight_bytes + self.options.max_num_batched_tokens * sum(self.config.activation_widths) * 4
-        )
+        widths = self.shard.narrow(self.config).activation_widths
+        model_bytes = self.weight_bytes + self.options.max_num_batched_tokens * sum(widths) * 4
+        count = self.num_neighbours
+        model_bytes = count * model_bytes + (count - 1) * RANK_BYTES
         return size_pool(
-            self.options, self.config.context_length, available_bytes, model_bytes, self.block_bytes
+            self.options, self.config.context_length, available_bytes, model_bytes, count * self.block_bytes
         )
 
     def num_gpu_blocks(self, total_bytes: int, used_bytes: int, free_bytes: int) -> int:
@@ -97,12 +109,16 @@ class Sizing:
 
     def _matrices(self) -> list[tuple[Projection, int | None]]:
         """Each with the bits that it is quantized to as it loads."""
-        config, bits = self.config, self.options.bits
-        head = (head_of(config), bits and 8)
+        config, shard, bits = self.config, self.shard, self.options.bits
+        head = (head_of(config, shard), bits and 8)
         if config.foreign:
             return [head, (Projection("layers", config.num_layer_weights, 1), bits)]
-        layers = [(matrix, bits if matrix.quantizable else None) for matrix in layer_projections(config)]
-        return [(embedding_of(config), None), *([head] if bits or not config.tied_embeddings else []), *layers]
+        layers = [(matrix, bits if matrix.quantizable else None) for matrix in layer_projections(config, shard)]
+        return [
+            (embedding_of(config, shard), None),
+            *([head] if bits or not config.tied_embeddings else []),
+            *layers,
+        ]
 
     def _bytes_per_weight(self, matrix: Projection, bits: int | None) -> float:
         """Each group of quantized weights has four bytes for its scale and zero."""
@@ -115,8 +131,14 @@ class Sizing:
 
 
 def size_up(
-    config: ModelConfig, options: Options, stored_dtype: str | None = None, gpu: Gpu | None = None
+    config: ModelConfig,
+    options: Options,
+    stored_dtype: str | None = None,
+    gpu: Gpu | None = None,
+    rank: int = 0,
+    num_neighbours: int = 1,
 ) -> Sizing:
+    shard = shards_of(config, options.tensor_parallel_size, options.bits)[rank]
     try:
         backend, warning = (
             ("triton", None) if gpu else resolve(options.kernels, usable_libraries(), options.block_size)
@@ -131,9 +153,8 @@ def size_up(
     if stored_dtype not in ("bfloat16", "float16"):
         stored_dtype = "float32"
     warning = " ".join(filter(None, [warning, FOREIGN_NOTICE if config.foreign else None])) or None
-    return Sizing(
-        config, options, stored_dtype, backend, warning, options.num_threads or available_cores(), gpu
-    )
+    num_threads = max((options.num_threads or available_cores()) // num_neighbours, 1)
+    return Sizing(config, options, stored_dtype, backend, warning, num_threads, gpu, shard, num_neighbours)
 
 
 def cache_shape(config: ModelConfig, num_blocks: int, block_size: int) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ import socket
 import struct
 import threading
 from collections import deque
+from typing import TypeVar
 
 import attrs
 import msgspec
@@ -29,10 +30,12 @@ from creche.engine.grammars.compiler import Source, Verdict, Vocabulary
 from creche.engine.models.config import ModelConfig
 from creche.engine.options import Options
 
+Message = TypeVar("Message")
+
 
 @attrs.frozen
 class Load:
-    """The first message to the loader; or with a GPU to each worker, since only that can reach it."""
+    """The first message to a loader."""
 
     config: ModelConfig
     shards: tuple[str, ...]
@@ -40,13 +43,100 @@ class Load:
     num_blocks: int | None  # set if an earlier loader has already sized the pool
     vocabulary: Vocabulary | None = None  # for grammars
     gpu: Gpu | None = None
+    rank: int = 0
+    num_neighbours: int = 1  # the ranks on its machine, itself included
 
 
 @attrs.frozen
 class Loaded:
+    """From a loader, and from each worker. Whichever of them has read the weights has a summary."""
+
+    num_blocks: int = 0
+    num_host_blocks: int = 0
+    summary: str = ""
+    warning: str | None = None
+
+
+@attrs.frozen
+class Meeting:
+    """Where rank 0 waits for the others."""
+
+    host: str
+    store_port: int
+    orders_port: int
+
+
+@attrs.frozen
+class Join:
+    """The first message to a worker. Rank 0 of a group gets no meeting, and answers with one first."""
+
+    host: str
+    secret: str
+    meeting: Meeting | None
+    num_blocks: int | None
+
+
+@attrs.frozen
+class Begin:
+    """The pool that every rank has room for. A worker warms up, and answers with its `DeviceInfo`."""
+
     num_blocks: int
-    summary: str
-    warning: str | None
+    num_host_blocks: int
+
+
+@attrs.frozen
+class Forward:
+    """A forward pass: the columns of a `Batch`."""
+
+    columns: tuple[list[int], ...]
+    feed: list[int]  # for each of the first tokens, the line of the last step that samples it, or -1
+
+
+@attrs.frozen
+class Project:
+    """The logits of these tokens of the last forward pass."""
+
+    indices: list[int]
+
+
+Order = Forward | Project | Copy
+"""From rank 0 to the others."""
+
+
+@attrs.frozen
+class Connect:
+    """The first message to the process that drives Ray."""
+
+    size: int
+    on_gpu: bool | None
+    arguments: tuple[str, ...]  # with which Python runs a loader
+    shards: tuple[str, ...]
+    secret: str
+    timeout_s: float
+
+
+@attrs.frozen
+class Connected:
+    on_gpu: bool
+
+
+@attrs.frozen
+class Place:
+    ranks: tuple[int, ...]
+
+
+@attrs.frozen
+class Seat:
+    """Where a loader listens."""
+
+    host: str
+    port: int
+    gpu: Gpu | None
+
+
+@attrs.frozen
+class Placed:
+    seats: tuple[Seat, ...]
 
 
 @attrs.frozen
@@ -63,6 +153,7 @@ class Reaped:
 
 KINDS: tuple[type, ...] = (
     *(Load, Loaded, Refused, Reaped, DeviceInfo),
+    *(Join, Meeting, Begin, Forward, Project, Connect, Connected, Place, Placed),
     *(Step, Copy, Close, Withdraw, StepResult, Copied, Fault),
     *(Compile, Compiled, Vocabulary, Source, Verdict),
 )
@@ -70,7 +161,7 @@ HEADER = struct.Struct("<BI")
 RECEIVE_BYTES = 1 << 16
 
 # Single bytes from the engine to the loader, after `Load`.
-FORK = b"f"  # with the worker's end of a socket attached
+FORK = b"f"  # with the worker's end of a socket attached, or over TCP followed by a connection
 REAP = b"r"
 
 _encoder = msgspec.msgpack.Encoder()
@@ -125,3 +216,15 @@ class BlockingChannel:
         messages = list(self._frames.messages)
         self._frames.messages.clear()
         return messages
+
+    def expect(self, kind: type[Message]) -> Message:
+        """The one message that can come next."""
+        (message,) = self.receive(wait=True)
+        assert isinstance(message, kind)
+        return message
+
+    def wait_for_close(self) -> None:
+        """Reads nothing, so another thread may."""
+        poll = select.poll()
+        poll.register(self.socket, 0)  # a hang-up is always reported
+        poll.poll()

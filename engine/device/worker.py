@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from typing import Any, NoReturn, cast
 
 from creche.engine.device import wire
 from creche.engine.device.backlog import Backlog
+from creche.engine.device.group import PeerLostError
 from creche.engine.device.pipeline import Pipeline
 from creche.engine.device.protocol import Compile, Compiled, Fault
 from creche.engine.device.runner import Runner
@@ -17,12 +19,16 @@ from creche.engine.device.steering import Steerer
 from creche.engine.errors import first_line
 
 COMPILER_STACK_BYTES = 64 << 20
+PEER_REPORT_S = 2.0
 
 
 def serve(engine: wire.BlockingChannel, make_runner: Callable[[], Runner]) -> None:
     """Returns after reporting a fault. The worker is then replaced, with whatever the step left behind."""
     try:
         _run(engine, make_runner())
+    except PeerLostError as error:
+        time.sleep(PEER_REPORT_S)  # a rank that has failed knows why, and the engine should hear that first
+        engine.send(Fault("crash", str(error)))
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         detail = (
@@ -34,6 +40,7 @@ def serve(engine: wire.BlockingChannel, make_runner: Callable[[], Runner]) -> No
 
 def _run(engine: wire.BlockingChannel, runner: Runner) -> NoReturn:
     engine.send(runner.warm_up())
+    runner.lead_or_follow()
     backlog = Backlog()
     pipeline = Pipeline(runner, backlog, engine.send)
     threading.stack_size(COMPILER_STACK_BYTES)

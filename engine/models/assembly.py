@@ -10,8 +10,9 @@ from torch import Tensor
 from creche.engine.errors import StartupError
 from creche.engine.models.config import ModelConfig
 from creche.engine.models.decoder import Decoder, Layer, Mlp, SparseMlp
-from creche.engine.models.layout import LayerLayout, MlpLayout, Projection, embedding_of, head_of, layer_of
+from creche.engine.models.layout import LayerLayout, MlpLayout, Projection, cut, embedding_of, head_of, layer_of
 from creche.engine.models.rope import rotations
+from creche.engine.models.sharding import Shard, whole
 from creche.engine.models.unpacking import is_packed, unpack
 from creche.engine.models.weights import MISMATCH, Weights
 from creche.kernels.ops import Attention, Experts, Matrix, Ops, Weight
@@ -29,16 +30,19 @@ class Assembly:
     dtype: torch.dtype
     bits: int | None  # to quantize the layers to. The head then gets 8, and the embedding stays as it is
     on_read: Callable[[int], object]  # given the size of each matrix
+    shard: Shard = attrs.Factory(lambda self: whole(self.config), takes_self=True)
 
     def decoder(self, max_length: int) -> Decoder:
         config = self.config
         # The largest tensors go first, so that their copies do not add to the peak.
-        embedding = head = self._matrix(embedding_of(config))
+        embedding = head = self._matrix(embedding_of(config, self.shard))
         if self.bits or not config.tied_embeddings:
-            head = attrs.evolve(self, bits=self.bits and 8)._matrix(head_of(config))
+            head = attrs.evolve(self, bits=self.bits and 8)._matrix(head_of(config, self.shard))
         layers = tuple(self._layer(index) for index in range(config.num_layers))
         table = self.ops.place(rotations(config.rope, config.head_dim, max_length))
-        return Decoder(config, self.ops, embedding, layers, self._norm("model.norm"), head, table)
+        return Decoder(
+            self.shard.narrow(config), self.ops, embedding, layers, self._norm("model.norm"), head, table
+        )
 
     def check_nothing_is_left(self, *, truncated: bool) -> None:
         """A tensor that was not read is a part of the model that would silently be missing."""
@@ -53,7 +57,7 @@ class Assembly:
                 raise StartupError(f"the checkpoint has an extra tensor {name}: {MISMATCH}")
 
     def _layer(self, index: int) -> Layer:
-        layout, windows = layer_of(self.config, index), self.config.windows
+        layout, windows = layer_of(self.config, index, self.shard), self.config.windows
         return Layer(
             attention_norm=self._norm(f"{layout.name}.input_layernorm"),
             qkv=self._matrix(*layout.qkv),
@@ -85,14 +89,16 @@ class Assembly:
         if packing and is_packed(self.weights, packing, projection):
             return unpack(self.weights, packing, projection)
         weight = self.weights.read(f"{name}.weight", projection.num_outputs, projection.num_inputs)
+        weight = weight[cut(projection.outputs), cut(projection.inputs)]
         return quantize(weight, self.bits) if self.bits and projection.quantizable else weight.to(self.dtype)
 
     def _bias(self, *parts: Projection) -> Tensor | None:
         def read(part: Projection) -> Tensor:
-            return self.weights.read(f"{part.name}.bias", part.num_outputs)
+            return self.weights.read(f"{part.name}.bias", part.num_outputs)[cut(part.outputs)]
 
         if parts[0].has_bias:
-            return torch.cat([read(part) for part in parts])
+            bias = torch.cat([read(part) for part in parts])
+            return None if parts[0].inputs.start else bias  # once in a sum across ranks
         for part in parts:  # AutoGPTQ saves zeros where the model has no bias
             if self.weights.has(f"{part.name}.bias") and read(part).any():
                 raise StartupError(f"the checkpoint has an extra tensor {part.name}.bias: {MISMATCH}")
@@ -102,7 +108,7 @@ class Assembly:
         return self.ops.place(self.weights.read(f"{name}.weight", self.config.hidden_size))
 
     def _qk_norm(self, name: str) -> Tensor:
-        config = self.config
+        config = self.shard.narrow(self.config)
         query, key = (self.weights.read(f"{name}.{part}_norm.weight", config.head_dim).float() for part in "qk")
         return self.ops.place(torch.stack([query] * config.num_heads + [key] * config.num_kv_heads))
 

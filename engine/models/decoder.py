@@ -1,6 +1,7 @@
 """The decoder of every native family, written once in terms of the ops."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import attrs
@@ -102,7 +103,7 @@ class Decoder:
 
     def forward(self, batch: Batch, caches: Tensor, x: Activations) -> None:
         ops, eps = self.ops, self.config.norm_eps
-        ops.embed(x.hidden, self.embedding, batch.token_ids)
+        self._embed(x.hidden, batch.token_ids)
         for layer, cache in zip(self.layers, caches, strict=True):
             ops.rms_norm(x.normed, x.hidden, layer.attention_norm, eps)
             ops.linear(x.qkv, x.normed, layer.qkv)
@@ -110,18 +111,31 @@ class Decoder:
                 ops.norm_heads(x.qkv, layer.qk_norm, eps)
             ops.rope_and_store(x.qkv, self.rotations, cache, batch)
             ops.attend(x.attended, x.qkv, cache, batch, layer.attention)
-            ops.add_linear(x.hidden, x.attended, layer.output)
+            with self._adding_to(x.hidden):
+                ops.add_linear(x.hidden, x.attended, layer.output)
             if layer is not self.layers[-1]:  # no KV depends on the last, so only tokens with logits need it
                 self._feed_forward(layer, x)
 
     def logits(self, out: Tensor, x: Activations) -> None:
         self._feed_forward(self.layers[-1], x)
         self.ops.rms_norm(x.normed, x.hidden, self.norm, self.config.norm_eps)
-        self.ops.linear(out, x.normed, self.head)
+        self._project(out, x.normed)
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         return self.ops.record(calls)
 
     def _feed_forward(self, layer: Layer, x: Activations) -> None:
         self.ops.rms_norm(x.normed, x.hidden, layer.mlp_norm, self.config.norm_eps)
-        layer.mlp.add(self.ops, x)
+        with self._adding_to(x.hidden):
+            layer.mlp.add(self.ops, x)
+
+    # The three places where the ranks of a sharded model meet.
+
+    def _embed(self, hidden: Tensor, token_ids: Tensor) -> None:
+        self.ops.embed(hidden, self.embedding, token_ids)
+
+    def _adding_to(self, hidden: Tensor) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _project(self, out: Tensor, normed: Tensor) -> None:
+        self.ops.linear(out, normed, self.head)

@@ -6,6 +6,9 @@ import attrs
 
 from creche.engine.models.config import ModelConfig
 from creche.engine.models.families import FAMILIES, ExpertNames
+from creche.engine.models.sharding import Shard
+
+EMBEDDING = "model.embed_tokens"
 
 
 @attrs.frozen
@@ -15,10 +18,13 @@ class Projection:
     num_inputs: int
     has_bias: bool = False
     quantizable: bool = True  # routers are not, since a small error there picks another expert
+    # The part of it that this rank holds.
+    outputs: range = attrs.Factory(lambda self: range(self.num_outputs), takes_self=True)
+    inputs: range = attrs.Factory(lambda self: range(self.num_inputs), takes_self=True)
 
     @property
     def size(self) -> int:
-        return self.num_outputs * self.num_inputs
+        return len(self.outputs) * len(self.inputs)
 
 
 @attrs.frozen
@@ -37,43 +43,55 @@ class LayerLayout:
     router: Projection | None
 
 
-def embedding_of(config: ModelConfig) -> Projection:
-    return Projection("model.embed_tokens", config.vocab_size, config.hidden_size, quantizable=False)
+def cut(part: range, unit: int = 1) -> slice:
+    """For indexing: the units that cover it."""
+    return slice(part.start // unit, -(-part.stop // unit))
 
 
-def head_of(config: ModelConfig) -> Projection:
-    name = embedding_of(config).name if config.tied_embeddings else "lm_head"
-    return Projection(name, config.vocab_size, config.hidden_size)
+def embedding_of(config: ModelConfig, shard: Shard) -> Projection:
+    return attrs.evolve(head_of(config, shard), name=EMBEDDING, quantizable=False)
 
 
-def layer_of(config: ModelConfig, index: int) -> LayerLayout:
-    name, hidden = f"model.layers.{index}", config.hidden_size
-    queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+def head_of(config: ModelConfig, shard: Shard) -> Projection:
+    name = EMBEDDING if config.tied_embeddings else "lm_head"
+    return Projection(name, config.vocab_size, config.hidden_size, outputs=shard.vocabulary)
+
+
+def layer_of(config: ModelConfig, index: int, shard: Shard) -> LayerLayout:
+    name, hidden, dim = f"model.layers.{index}", config.hidden_size, config.head_dim
+    queries, keys = config.num_heads * dim, config.num_kv_heads * dim
+    own_queries, own_keys = (range(h.start * dim, h.stop * dim) for h in (shard.heads, shard.kv_heads))
     qkv = tuple(
-        Projection(f"{name}.self_attn.{part}_proj", size, hidden, "qkv" in config.biases)
-        for part, size in (("q", queries), ("k", keys), ("v", keys))
+        Projection(f"{name}.self_attn.{part}_proj", size, hidden, "qkv" in config.biases, outputs=own)
+        for part, size, own in (("q", queries, own_queries), ("k", keys, own_keys), ("v", keys, own_keys))
     )
-    output = Projection(f"{name}.self_attn.o_proj", hidden, queries, "output" in config.biases)
+    output = Projection(
+        f"{name}.self_attn.o_proj", hidden, queries, "output" in config.biases, inputs=own_queries
+    )
 
-    def mlp(prefix: str, names: ExpertNames, size: int) -> MlpLayout:
-        shapes = zip(names.gate_up_down, ((size, hidden), (size, hidden), (hidden, size)), strict=True)
-        return MlpLayout(*(Projection(f"{prefix}.{n}", *shape, "mlp" in config.biases) for n, shape in shapes))
+    def mlp(prefix: str, names: ExpertNames, size: int, own: range) -> MlpLayout:
+        (gate, up, down), has_bias = (f"{prefix}.{n}" for n in names.gate_up_down), "mlp" in config.biases
+        return MlpLayout(
+            Projection(gate, size, hidden, has_bias, outputs=own),
+            Projection(up, size, hidden, has_bias, outputs=own),
+            Projection(down, hidden, size, has_bias, inputs=own),
+        )
 
     mixture, names = config.mixture, FAMILIES[config.model_type].experts
     if not (mixture and names and index in mixture.layers):
-        return LayerLayout(
-            name, qkv, output, (mlp(f"{name}.mlp", ExpertNames(), config.intermediate_size),), None
-        )
+        dense = mlp(f"{name}.mlp", ExpertNames(), config.intermediate_size, shard.inner)
+        return LayerLayout(name, qkv, output, (dense,), None)
     block = f"{name}.{names.block}"
     experts = tuple(
-        mlp(f"{block}.experts.{number}", names, mixture.size) for number in range(mixture.num_experts)
+        mlp(f"{block}.experts.{number}", names, mixture.size, shard.expert_inner)
+        for number in range(mixture.num_experts)
     )
     router = Projection(f"{block}.gate", mixture.num_experts, hidden, quantizable=False)
     return LayerLayout(name, qkv, output, experts, router)
 
 
-def layer_projections(config: ModelConfig) -> Iterator[Projection]:
-    for layer in (layer_of(config, index) for index in range(config.num_layers)):
+def layer_projections(config: ModelConfig, shard: Shard) -> Iterator[Projection]:
+    for layer in (layer_of(config, index, shard) for index in range(config.num_layers)):
         yield from (*layer.qkv, layer.output, *([layer.router] if layer.router else []))
         for mlp in layer.mlps:
             yield from (mlp.gate, mlp.up, mlp.down)

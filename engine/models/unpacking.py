@@ -1,12 +1,15 @@
 """Reading the three 4-bit formats into one. Each puts eight values in an int32, from the lowest bits up."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from creche.engine.errors import StartupError
 from creche.engine.models.config import Packing
-from creche.engine.models.layout import Projection
+from creche.engine.models.layout import Projection, cut
 from creche.engine.models.weights import Weights
+from creche.kernels.ops import Weight
 from creche.kernels.quantized import Quantized, in_groups
 
 
@@ -19,7 +22,8 @@ def is_packed(weights: Weights, packing: Packing, projection: Projection) -> boo
     return has_levels or (projection.quantizable and packing.covers(name))
 
 
-def unpack(weights: Weights, packing: Packing, projection: Projection) -> Quantized:
+def unpack(weights: Weights, packing: Packing, projection: Projection) -> Weight:
+    """The part that this rank holds. Only the words that it lies in are read, unless act-order scatters it."""
     name, outputs, inputs = projection.name, projection.num_outputs, projection.num_inputs
     if inputs % 8:
         raise StartupError(
@@ -33,8 +37,12 @@ def unpack(weights: Weights, packing: Packing, projection: Projection) -> Quanti
     def read(suffix: str, *shape: int) -> Tensor:
         return weights.read_integers(f"{name}.{suffix}", *shape)
 
+    index = "weight_g_idx" if compressed else "g_idx"
+    order = _order(read(index, inputs), size, name) if weights.has(f"{name}.{index}") else None
+    rows, columns = projection.outputs, projection.inputs if order is None else range(inputs)
+
     if compressed:
-        levels = _nibbles(read("weight_packed", outputs, inputs // 8))
+        levels = _nibbles(read("weight_packed", outputs, inputs // 8)[cut(rows), cut(columns, 8)])
         scales = weights.read(scales_name, outputs, groups)
         zeros = torch.full((outputs, groups), 8, dtype=torch.uint8)
         if weights.has(f"{name}.weight_zero_point"):
@@ -43,16 +51,28 @@ def unpack(weights: Weights, packing: Packing, projection: Projection) -> Quanti
     else:
         scales = weights.read(scales_name, groups, outputs).T
         if packing.method == "awq":
-            levels = _awq_columns(read("qweight", inputs, words))
+            levels = _awq_columns(read("qweight", inputs, words)[cut(columns), cut(rows, 8)])[rows.start % 8 :]
             zeros = _awq_columns(read("qzeros", groups, words))
         else:
-            levels = _nibbles(read("qweight", inputs // 8, outputs).T)
+            levels = _nibbles(read("qweight", inputs // 8, outputs)[cut(columns, 8), cut(rows)].T)
             zeros = _nibbles(read("qzeros", groups, words)).T + int(packing.method == "gptq")
+    levels = levels[: len(rows), 0 if packing.method == "awq" else columns.start % 8 :][:, : len(columns)]
 
-    index = "weight_g_idx" if compressed else "g_idx"
-    order = _order(read(index, inputs), size, name) if weights.has(f"{name}.{index}") else None
-    levels = in_groups(levels[:outputs] if order is None else levels[:outputs].index_select(1, order), size)
-    return Quantized(levels, scales.float(), zeros[:outputs], 4, inputs, rounds_inputs=False, order=order)
+    own_size = _own_group_size(size, columns, inputs)
+    own_groups = torch.arange(columns.start, columns.stop, own_size) // size
+    scales, zeros = (table[cut(rows)][:, own_groups] for table in (scales, zeros))
+    levels = in_groups(levels if order is None else levels.index_select(1, order), own_size)
+    weight = Quantized(levels, scales.float(), zeros, 4, len(columns), rounds_inputs=False, order=order)
+    if columns != projection.inputs:
+        return weight.widen()[:, cut(projection.inputs)]
+    return weight.widen() if own_size % 8 else weight
+
+
+def _own_group_size(size: int, columns: range, inputs: int) -> int:
+    """Where a rank's edge cuts through a group, its groups are smaller, and repeat their scales and zeros."""
+    if columns.start // size == columns[-1] // size:
+        return len(columns)
+    return math.gcd(size, columns.start, columns.stop % inputs)
 
 
 def _group_size(packing: Packing, inputs: int, scales_shape: tuple[int, ...]) -> int:

@@ -65,7 +65,8 @@ class Weights:
         entry = self._entry(name, dtypes)
         if entry.shape != shape:
             raise StartupError(f"tensor {name} has shape {entry.shape}, not {shape}: {MISMATCH}")
-        # Opened each time, so that the file's pages leave our resident memory with the tensor.
+        # The tensor is a view of the file, so only the part of it that is used is read. The file is opened
+        # each time, so that its pages leave our resident memory with the tensor.
         with safe_open(entry.shard, framework="pt") as file:
             tensor: Tensor = file.get_tensor(name)
         self.skip(name)

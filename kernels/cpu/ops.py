@@ -33,7 +33,8 @@ class NativeOps:
         self._packer = Packer(self._library.creche_lanes(), pairs, self.empty)
         self._num_threads = num_threads
         self._arena = Arena()
-        self._recording: list[bytes] | None = None
+        self._recording: list[bytes] | None = None  # since the last interjection
+        self._recorded: list[Callable[[], object]] = []
 
     def start_threads(self) -> None:
         self._library.creche_start_threads(self._num_threads)
@@ -56,12 +57,26 @@ class NativeOps:
         return attrs.evolve(experts, table=torch.tensor([describe(a) + describe(b) for a, b in pairs]))
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
-        records = self._recording = []
+        self._recording, self._recorded = [], []
         try:
             calls()
+            self._end_run()
         finally:
             self._recording = None
-        return partial(self._library.creche_run, b"".join(records), len(records))
+        return partial(_replay, self._recorded)
+
+    def interject(self, call: Callable[[], object]) -> None:
+        if self._recording is None:
+            call()
+        else:
+            self._end_run()
+            self._recorded.append(call)
+
+    def _end_run(self) -> None:
+        """The ops between two interjections are replayed by one call into the library."""
+        if records := self._recording:
+            self._recorded.append(partial(self._library.creche_run, b"".join(records), len(records)))
+            records.clear()
 
     def embed(self, out: Tensor, table: Matrix, token_ids: Tensor) -> None:
         assert out.shape == (len(token_ids), table.num_inputs) and token_ids.dtype == torch.int32
@@ -123,6 +138,11 @@ class NativeOps:
             self._library.creche_run(record, 1)
         else:
             self._recording.append(record)
+
+
+def _replay(calls: Sequence[Callable[[], object]]) -> None:
+    for call in calls:
+        call()
 
 
 def _address(tensor: Tensor) -> int:

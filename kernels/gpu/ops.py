@@ -61,6 +61,9 @@ class TritonOps:
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         return calls  # a graph needs a stream and padded buffers, which are the runner's
 
+    def interject(self, call: Callable[[], object]) -> None:
+        call()
+
     def embed(self, out: Tensor, table: Matrix, token_ids: Tensor) -> None:
         width = table.num_inputs
         self.launch(

@@ -88,6 +88,19 @@ async def test_a_model_matches_transformers_and_itself_through_preemption_and_a_
         assert [i for i, _ in result.logprobs[0].top] == expected[len(prompt) - 1].topk(2).indices.tolist()
 
 
+@pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
+async def test_two_ranks_match_transformers_and_themselves_with_tokens_fed_on_the_device(tmp_path):
+    folder = save_tiny(tmp_path, "llama", **SMALL, num_hidden_layers=1)
+    sampling = Sampling(max_tokens=200 if ON_GPU else 5, seed=1, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+    async with open_triton(folder, tensor_parallel_size=2, num_scheduler_steps=4) as engine:
+        requests = [partial(engine.generate, prompt, sampling) for prompt in PROMPTS]
+        alone, crowded = await requests[0](), await gather(*requests)
+    assert crowded[0].choices == alone.choices
+    for prompt, result in zip(PROMPTS, crowded, strict=True):
+        expected = expected_logprobs(folder, prompt + list(result.token_ids))
+        assert logprob_errors(result, prompt, expected).max() < 1e-3
+
+
 async def test_an_awq_checkpoint_in_half_precision_matches_transformers(tmp_path):
     folder = save_tokenizer(shutil.copytree(TESTS / "fixtures/quantized/awq-mixtral", tmp_path / "awq"))
     expected = json.loads((folder / "expected.json").read_text())

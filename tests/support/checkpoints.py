@@ -47,6 +47,26 @@ def save_tokenizer(folder):
     return folder
 
 
+def pack_awq(folder, group_size):
+    """Rewrite a checkpoint's projections in AWQ's format, by plain rounding."""
+
+    def words(values):
+        eights = values.int().unflatten(1, (-1, 8))
+        return sum(eights[..., column] << 4 * place for column, place in enumerate([0, 4, 1, 5, 2, 6, 3, 7]))
+
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if name.endswith("_proj.weight"):
+            groups = weight.float().T.unflatten(0, (-1, group_size))
+            scales = ((groups.amax(1) - groups.amin(1)) / 15).half()
+            zeros = (-groups.amin(1) / scales).round().clamp(0, 15)
+            levels = (groups / scales[:, None] + zeros[:, None]).round().clamp(0, 15).flatten(0, 1)
+            parts = {"weight": None, "qweight": words(levels), "qzeros": words(zeros), "scales": scales}
+            edit_tensors(folder, **{name.replace("weight", suffix): part for suffix, part in parts.items()})
+    awq = {"quant_method": "awq", "bits": 4, "version": "gemm", "zero_point": True, "group_size": group_size}
+    edit_config(folder, quantization_config=awq)
+    return folder
+
+
 def edit_config(folder, **changes):
     """None removes a field."""
     config = json.loads((folder / "config.json").read_text()) | changes
@@ -57,14 +77,17 @@ def edit_config(folder, **changes):
 
 def edit_tensors(folder, **changes):
     tensors = load_file(folder / "model.safetensors") | changes
-    save_file({name: t.clone() for name, t in tensors.items() if t is not None}, folder / "model.safetensors")
+    save_file(
+        {name: t.contiguous().clone() for name, t in tensors.items() if t is not None},
+        folder / "model.safetensors",
+    )
 
 
-def load(folder, **options):
+def load(folder, rank=0, **options):
     """In this process."""
     options = creche.Options(**options)
     checkpoint = find_checkpoint(str(folder), options)
-    return load_model(Load(checkpoint.config, tuple(map(str, checkpoint.shards)), options, None))
+    return load_model(Load(checkpoint.config, tuple(map(str, checkpoint.shards)), options, None, rank=rank))
 
 
 def score(model, token_ids, chunk=1000):

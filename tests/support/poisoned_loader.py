@@ -28,6 +28,11 @@ class PoisonedRunner(Runner):
                 self._cache[:, :, span.row.blocks[0]] = torch.nan
         return super().run(spans)
 
+    def _launch(self, order):
+        if EFFECT == "follower" and self._model.group.rank and POISON in order.columns[0]:
+            raise MemoryError
+        super()._launch(order)
+
 
 def score(logits, normalizer, token_id, num_top, real=sampler._score):
     return real(logits, normalizer, token_id, num_top) if (EFFECT, num_top) != ("sampler", 7) else 1 / 0

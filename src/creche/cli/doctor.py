@@ -9,7 +9,7 @@ import click
 import creche
 from creche.cli import vllm_flags
 from creche.cli.flags import model_command, values_for
-from creche.engine.device.gpus import INTERPRETER, choose_gpu
+from creche.engine.device.gpus import INTERPRETER, choose_gpus
 from creche.engine.device.resources import available_memory_bytes
 from creche.engine.device.sizing import GIB, size_up
 from creche.engine.models.checkpoint import find_checkpoint
@@ -43,10 +43,18 @@ def _examine(model: str, options: creche.Options) -> Iterator[tuple[str, str]]:
     yield "Supported", f"yes, on {'its code in transformers' if config.foreign else 'the native decoder'}"
     yield "Architecture", _architecture(config)
 
-    gpu = choose_gpu(config, options)
+    size = options.tensor_parallel_size
+    if options.uses_ray:
+        yield "Note", "Ray will choose the nodes. These figures are for one like this machine, with one rank"
+    here = attrs.evolve(options, tensor_parallel_size=1) if options.uses_ray else options
+    gpu = next(iter(choose_gpus(config, here)), None)
     idle = [*options.idle_flags(on_gpu=gpu is not None), *vllm_flags.accepted()]
     yield "No effect", ", ".join(idle) or "none of the flags"
-    sizing = size_up(config, options, gpu=gpu)
+    ranks = [size_up(config, options, None, gpu, rank, here.tensor_parallel_size) for rank in range(size)]
+    sizing = max(ranks, key=lambda rank: (rank.block_bytes, rank.weight_bytes))
+    if size > 1:
+        heads = ", ".join(str(len(rank.shard.heads)) for rank in ranks)
+        yield "Ranks", f"{size}, with {heads} heads. The figures below are for the largest"
     backend = sizing.backend if sizing.backend == "reference" else f"cpu-{sizing.backend}"
     yield "Back end", f"triton on {gpu.name}" if gpu else f"{backend} on {sizing.num_threads} threads"
     if sizing.warning:

@@ -1,0 +1,43 @@
+"""TCP connections between an engine's own processes. Each opens with a secret, so a stranger's is dropped."""
+
+import hmac
+import socket
+import time
+from contextlib import suppress
+
+GREETING_TIMEOUT_S = 5.0
+SECRET_VARIABLE = "CRECHE_LINK_SECRET"
+LOOPBACK = "127.0.0.1"
+
+
+def listen(host: str) -> socket.socket:
+    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+
+def port_of(listener: socket.socket) -> int:
+    return int(listener.getsockname()[1])
+
+
+def admit(listener: socket.socket, secret: str, timeout_s: float) -> socket.socket:
+    deadline = time.monotonic() + timeout_s
+    while (left_s := deadline - time.monotonic()) > 0:
+        listener.settimeout(left_s)
+        link, _ = listener.accept()
+        link.settimeout(GREETING_TIMEOUT_S)
+        with suppress(OSError):
+            if hmac.compare_digest(link.recv(len(secret), socket.MSG_WAITALL), secret.encode()):
+                return _ready(link)
+        link.close()
+    raise TimeoutError("nobody connected")
+
+
+def dial(host: str, port: int, secret: str) -> socket.socket:
+    link = socket.create_connection((host, port), GREETING_TIMEOUT_S)
+    link.sendall(secret.encode())
+    return _ready(link)
+
+
+def _ready(link: socket.socket) -> socket.socket:
+    link.settimeout(None)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return link

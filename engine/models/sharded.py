@@ -1,0 +1,63 @@
+"""The decoder of one rank. Each holds the whole residual stream, and computes its part of what is added."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Protocol
+
+import attrs
+import torch
+from torch import Tensor
+
+from creche.engine.models.decoder import Decoder
+
+
+class Collectives(Protocol):
+    @property
+    def rank(self) -> int: ...
+
+    def sum(self, tensor: Tensor) -> None:
+        """In place, on every rank, and in the order of the ranks."""
+
+    def gather(self, tensor: Tensor) -> Sequence[Tensor]:
+        """Every rank's tensor on rank 0, and nothing on the others."""
+
+
+@attrs.frozen(eq=False)
+class ShardedDecoder(Decoder):
+    group: Collectives
+    vocabularies: tuple[range, ...]  # by rank
+
+    def _embed(self, hidden: Tensor, token_ids: Tensor) -> None:
+        own, rows = self.vocabularies[self.group.rank], torch.empty_like(token_ids)
+
+        def find_rows() -> None:
+            torch.sub(token_ids, own.start, out=rows).clamp_(0, len(own) - 1)
+
+        def combine() -> None:
+            self.group.sum(hidden.masked_fill_((token_ids != rows + own.start)[:, None], 0))
+
+        self.ops.interject(find_rows)
+        self.ops.embed(hidden, self.embedding, rows)
+        self.ops.interject(combine)
+
+    @contextmanager
+    def _adding_to(self, hidden: Tensor) -> Iterator[None]:
+        if self.group.rank:  # the stream so far is counted once, in rank 0's term
+            self.ops.interject(hidden.zero_)
+        yield
+        self.ops.interject(partial(self.group.sum, hidden))
+
+    def _project(self, out: Tensor, normed: Tensor) -> None:
+        """Only rank 0, which samples, gets the logits. Each rank's part starts out at the front of `out`."""
+
+        def front(tensor: Tensor, width: int) -> Tensor:
+            return tensor.view(-1)[: len(out) * width].view(len(out), width)
+
+        def combine() -> None:
+            parts = self.group.gather(front(out, max(map(len, self.vocabularies))))
+            for part, ids in zip(parts, self.vocabularies, strict=False):
+                out[:, ids.start : ids.stop] = front(part, len(ids))
+
+        self.ops.linear(front(out, self.head.num_outputs), normed, self.head)
+        self.ops.interject(combine)

@@ -1,0 +1,73 @@
+"""Which part of a model each rank holds, from the config alone. The parts need not be equal."""
+
+import attrs
+
+from creche.engine.errors import StartupError
+from creche.engine.models.config import ModelConfig
+
+WORD = 8  # 4-bit weights in an int32
+LOADING_GROUP = 32  # of weights that are quantized as they load
+
+
+@attrs.frozen
+class Shard:
+    heads: range
+    kv_heads: range  # where ranks outnumber them, several hold the same one
+    inner: range  # of an MLP
+    expert_inner: range  # every rank holds a part of every expert, so their loads are even whatever is routed
+    vocabulary: range
+
+    def narrow(self, config: ModelConfig) -> ModelConfig:
+        """The shape of this rank's layers, buffers and KV. The logits stay whole."""
+        return attrs.evolve(
+            config,
+            num_heads=len(self.heads),
+            num_kv_heads=len(self.kv_heads),
+            intermediate_size=len(self.inner),
+            mixture=config.mixture and attrs.evolve(config.mixture, size=len(self.expert_inner)),
+        )
+
+
+def whole(config: ModelConfig) -> Shard:
+    return shards_of(config, 1)[0]
+
+
+def shards_of(config: ModelConfig, size: int, bits: int | None = None) -> list[Shard]:
+    """By rank. Raises `StartupError` if there is not something of everything for each."""
+    if size > 1 and config.foreign:
+        raise StartupError("a model on its code in transformers needs --tensor-parallel-size 1")
+    expert_size = config.mixture.size if config.mixture else config.intermediate_size
+    if size > max(limit := min(config.num_heads, config.intermediate_size, expert_size), 1):
+        raise StartupError(
+            f"--tensor-parallel-size is {size}, but this model, with {config.num_heads} attention heads, "
+            f"can be split at most {limit} ways"
+        )
+    unit = (config.packing and config.packing.group_size) or (LOADING_GROUP if bits else WORD)
+    inners, experts = (_split(range(total), size, unit) for total in (config.intermediate_size, expert_size))
+    columns = _split_heads(config, size), inners, experts, split_vocabulary(config, size)
+    return [Shard(*heads, *rest) for heads, *rest in zip(*columns, strict=True)]
+
+
+def split_vocabulary(config: ModelConfig, size: int) -> list[range]:
+    return _split(range(config.vocab_size), size)
+
+
+def _split_heads(config: ModelConfig, size: int) -> list[tuple[range, range]]:
+    """A rank has whole KV heads with all their queries, or some of the queries of one."""
+    kv_heads, group = range(config.num_kv_heads), config.num_heads // config.num_kv_heads
+    if size <= len(kv_heads):
+        return [(range(part.start * group, part.stop * group), part) for part in _split(kv_heads, size)]
+    return [
+        (heads, kv_heads[kv : kv + 1])
+        for kv, ranks in enumerate(_split(range(size), len(kv_heads)))
+        for heads in _split(range(kv * group, (kv + 1) * group), len(ranks))
+    ]
+
+
+def _split(items: range, count: int, unit: int = 1) -> list[range]:
+    """As evenly as whole units allow. If there are too few of them, in smaller ones."""
+    while unit > 1 and len(items) // unit < count:
+        unit //= 2
+    each, extra = divmod(len(items) // unit, count)
+    starts = [unit * (part * each + min(part, extra)) for part in range(count)]
+    return [items[start:stop] for start, stop in zip(starts, [*starts[1:], None], strict=True)]
