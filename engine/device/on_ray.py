@@ -19,7 +19,7 @@ from creche.engine.device.gpus import Gpu
 from creche.engine.device.launchers import Loader
 from creche.engine.errors import StartupError
 
-SLACK_S = 30.0  # beyond the placer's own deadline, which gives the better message
+SLACK_S = 15.0  # for the placer to start, and to report at its own deadline with a better message
 
 
 class RayLauncher:

@@ -29,7 +29,11 @@ class PoisonedRunner(Runner):
         return super().run(spans)
 
     def _launch(self, order):
-        if EFFECT == "follower" and self._model.group.rank and POISON in order.columns[0]:
+        if (
+            EFFECT == "follower"
+            and self._model.group.rank
+            and (POISON, 1) in zip(*order.columns[:2], strict=True)
+        ):
             raise MemoryError
         super()._launch(order)
 
