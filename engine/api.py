@@ -21,6 +21,7 @@ from creche.engine.errors import (
 from creche.engine.events import Observer
 from creche.engine.grammars.compiler import Source, Verdict, source_of
 from creche.engine.grammars.structured import refusal
+from creche.engine.memory.pool import BlockCounts
 from creche.engine.observers import Observers
 from creche.engine.options import Options
 from creche.engine.requests.door import Door, Order, Request, Terms
@@ -197,9 +198,17 @@ class Engine:
             ),
             blocks=planner.pool.counts(),
             swap_blocks=planner.swap.pool.counts(),
-            requests=describe_requests(self._register.lives, planner),
+            requests=describe_requests(
+                self._register.lives, planner, paused=self.is_paused, device_is_up=self._device.is_up
+            ),
             tree=self._supervisor.tree(),
         )
+
+    def pool_map(self, max_parts: int = 512) -> tuple[BlockCounts, ...]:
+        """The state of the pool's blocks, in order, counted in runs of equal length."""
+        if max_parts < 1:
+            raise InvalidRequestError("max_parts must be at least 1", "max_parts")
+        return self._loop.planner.pool.survey(max_parts)
 
     def observe(self, observer: Observer) -> AbstractContextManager[None]:
         """Call `observer` with every event while the block lasts. It must not block; its errors are logged."""

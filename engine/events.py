@@ -63,6 +63,10 @@ class Ended:
     num_prompt_tokens: int
     num_tokens: int
     duration_s: float
+    queue_s: float | None = None  # these two are from its arrival, and None if it never got that far
+    first_token_s: float | None = None
+    num_cached_tokens: int = 0
+    num_preemptions: int = 0
 
 
 @attrs.frozen

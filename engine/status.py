@@ -28,6 +28,7 @@ class RequestStatus:
     num_output_tokens: int
     num_blocks: int
     num_preemptions: int
+    waiting_for: str | None = None  # operations.md lists the reasons
 
 
 @attrs.frozen
@@ -43,8 +44,14 @@ class Status:
     tree: TaskNode
 
 
-def describe_requests(lives: Iterable[Life], planner: Planner) -> tuple[RequestStatus, ...]:
+def describe_requests(
+    lives: Iterable[Life], planner: Planner, *, paused: bool, device_is_up: bool
+) -> tuple[RequestStatus, ...]:
     held = {resident.ticket: len(resident.lease.blocks) for resident in planner.roster.residents}
+    stuck = (
+        ticket.rank for ticket, why in planner.roster.holdups.items() if why != "prefix" and ticket not in held
+    )
+    stuck_at = next(stuck, None)  # admission stops at the first that does not fit
 
     def state(life: Life) -> str:
         if any(ticket in held for ticket in life.tickets):
@@ -53,6 +60,20 @@ def describe_requests(lives: Iterable[Life], planner: Planner) -> tuple[RequestS
             return "stalled"
         return "swapped" if any(ticket.swapped for ticket in life.tickets) else "waiting"
 
+    def waiting_for(life: Life) -> str | None:
+        if planner.frozen or (paused and not life.begun):
+            return "resume"
+        if state(life) == "stalled":
+            return "reader"
+        if not device_is_up:
+            return "worker"
+        holdups = [planner.roster.holdups.get(ticket) for ticket in life.tickets]
+        if state(life) == "running":  # it waits only if none of its choices can go on
+            holdups = [holdup for ticket, holdup in zip(life.tickets, holdups, strict=True) if ticket in held]
+            return holdups[0] if all(holdups) else None
+        is_behind = stuck_at is not None and all(stuck_at < ticket.rank for ticket in life.tickets)
+        return next(filter(None, holdups), "turn" if is_behind else "step")
+
     return tuple(
         RequestStatus(
             id=life.request.id,
@@ -60,9 +81,10 @@ def describe_requests(lives: Iterable[Life], planner: Planner) -> tuple[RequestS
             priority=life.request.priority,
             age_s=trio.current_time() - life.request.arrival,
             num_prompt_tokens=life.request.num_prompt_tokens,
-            num_output_tokens=sum(len(transcript.output) for transcript in life.transcripts),
+            num_output_tokens=life.num_output_tokens,
             num_blocks=sum(held.get(ticket, 0) for ticket in life.tickets),
-            num_preemptions=sum(ticket.num_preemptions for ticket in life.tickets),
+            num_preemptions=life.num_preemptions,
+            waiting_for=waiting_for(life),
         )
         for life in lives
     )

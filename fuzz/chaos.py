@@ -3,6 +3,7 @@
 import random
 import signal
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -13,24 +14,13 @@ from creche.engine.errors import StartupError
 from creche.fuzz.exchange import Exchange
 from creche.fuzz.spawn import Spawned
 from creche.fuzz.target import Target
+from creche.fuzz.vitals import Vitals
 
 GRACE_S = 60.0  # for polite requests to finish after the traffic stops, and again for the gauges to fall
 NUM_WITNESSES = 4
-WORDS = (
-    "the",
-    "river",
-    "king",
-    "small",
-    "garden",
-    "found",
-    "of",
-    "under",
-    "a",
-    "winter",
-    "and",
-    "bright",
-    "machine",
-)
+KILL_INTERVAL_S = 3.5
+VITALS_INTERVAL_S = 3.0
+WORDS = "the river king small garden found of under a winter and bright machine".split()  # noqa: SIM905
 PREAMBLE = (
     "Here is a story that was told in the village for many years, by people who had heard it as children. " * 2
 )
@@ -62,13 +52,17 @@ class Check:
 
 
 class Chaos:
-    def __init__(self, target: Target, spawned: Spawned | None, seed: int) -> None:
+    def __init__(
+        self, target: Target, spawned: Spawned | None, seed: int, kill_interval_s: float = KILL_INTERVAL_S
+    ) -> None:
+        self._kill_interval_s = kill_interval_s
         self._target = target
         self._spawned = spawned
         self._rng = random.Random(seed)
         self._solo: list[tuple[dict[str, Any], object]] = []
         self._stop_at = 0.0
         self.num_hang_ups = self.num_kills = self.num_freezes = 0
+        self.vitals = Vitals()
         self.witnesses = Check("witnesses get their solo answers")
         self.polite = Check("polite requests finish")
         self.bad = Check("bad requests get a 4xx")
@@ -88,6 +82,7 @@ class Chaos:
                     nursery.start_soon(self._repeat, rude)
                 if self._spawned is not None:
                     nursery.start_soon(self._repeat, [self._hurt_worker])
+                    nursery.start_soon(self._repeat, [self._take_vitals])
         if grace.cancelled_caught:
             self.polite.record(f"some were still running {GRACE_S:g} s after the traffic stopped")
         await self._check_gauges()
@@ -115,6 +110,9 @@ class Chaos:
         rng = self._rng
         text = rng.choice(["", PREAMBLE]) + " ".join(rng.choices(WORDS, k=rng.randint(1, max_words)))
         body = {"max_tokens": rng.randint(1, 32), "stream": rng.random() < 0.6, "n": rng.choice([1, 1, 1, 2])}
+        if self._spawned is not None and rng.random() < 0.1:  # ever new, so that no cache can hold them all
+            pattern = f"({'|'.join(rng.sample(WORDS, 4))})( [a-z]{{1,{rng.randint(1, 99)}}})+"
+            return COMPLETIONS, body | {"prompt": text, "structured_outputs": {"regex": pattern}}
         if rng.random() < 0.15:
             return CHAT, body | {
                 "messages": [{"role": "user", "content": text}],
@@ -128,6 +126,8 @@ class Chaos:
         for number in range(NUM_WITNESSES):
             prompt = PREAMBLE * (number % 2) + " ".join(self._rng.choices(WORDS, k=12))
             body = {"prompt": prompt, "max_tokens": 24, "seed": number, "logprobs": 1, "ignore_eos": True}
+            if self._spawned is not None and number == 0:
+                body["structured_outputs"] = {"regex": "( [a-z]+){40}"}
             exchange = Exchange()
             with trio.move_on_after(GRACE_S):
                 exchange = await self._send(COMPLETIONS, body)
@@ -145,7 +145,7 @@ class Chaos:
     async def _ordinary(self, stall_s: float = 0) -> None:
         route, body = self._request(40)
         if self._spawned is not None and self._rng.random() < 0.2:  # another server may refuse priorities
-            body["priority"] = -1
+            body["priority"] = self._rng.choice([-100, -1, -1, 1])
         exchange = await self._send(route, body, stall_s=stall_s)
         if route == CHAT and "chat template" in str(exchange.error):
             return
@@ -181,7 +181,8 @@ class Chaos:
 
     async def _hurt_worker(self) -> None:
         assert self._spawned is not None
-        await trio.sleep_until(min(trio.current_time() + self._rng.uniform(2, 5), self._stop_at))
+        wait_s = self._kill_interval_s * self._rng.uniform(0.6, 1.4)
+        await trio.sleep_until(min(trio.current_time() + wait_s, self._stop_at))
         try:
             status = (await self._target.http.get("/status")).json()
         except httpx.HTTPError:
@@ -192,6 +193,13 @@ class Chaos:
             self.num_freezes += freeze
             self.num_kills += not freeze
             await trio.sleep(3 * freeze)
+
+    async def _take_vitals(self) -> None:
+        assert self._spawned is not None
+        with suppress(httpx.HTTPError):
+            for num_tasks in (await self._target.gauges(["creche:tasks"])).values():
+                await trio.to_thread.run_sync(self.vitals.sample, self._spawned.process.pid, num_tasks)
+        await trio.sleep_until(min(trio.current_time() + VITALS_INTERVAL_S, self._stop_at))
 
     async def _check_gauges(self) -> None:
         gauges: dict[str, float] = {}
@@ -209,6 +217,10 @@ class Chaos:
         stops.record(await spawned.stop())
         quiet.record(f"it has {spawned.num_tracebacks}" if spawned.num_tracebacks else None)
         self.checks += [stops, quiet]
+        if self.vitals.trends():
+            flat, growing = Check("what it holds is flat after warm-up"), self.vitals.growing()
+            flat.record(f"{' and '.join(growing)} grew" if growing else None)
+            self.checks.append(flat)
 
 
 def _is_full(exchange: Exchange) -> bool:

@@ -63,7 +63,9 @@ class _Device:
         num_blocks = options.num_gpu_blocks_override or hardware.num_blocks
         num_host_blocks = hardware.num_host_blocks if options.preemption_mode == "swap" else 0
         speed = Speed(hardware.step_ticks * TICK_S, TICK_S / hardware.tokens_per_tick, 0.0, 0.0)
-        self.info = DeviceInfo("simulated", (0,), num_blocks, num_host_blocks, speed)
+        self.info = DeviceInfo(
+            "simulated", (0,) * options.tensor_parallel_size, num_blocks, num_host_blocks, speed
+        )
         self._hardware = hardware
         self._store = PagedStore(num_blocks, num_host_blocks, options.block_size)
         self._backlog = Backlog()

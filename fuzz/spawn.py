@@ -74,7 +74,7 @@ async def spawn_server(model: str, args: Sequence[str]) -> AsyncIterator[Spawned
             for line in (raw.decode(errors="replace") for raw in lines):
                 server.log.append(line)
                 server.num_tracebacks += "Traceback (most recent call last)" in line
-                if not server.url and (ready := re.search(r"Serving .* at (\S+)$", line)):
+                if not server.url and (ready := re.search(r'Serving .* at (http[^\s"]+)', line)):
                     server.url = ready[1]
                     settled.set()
         settled.set()

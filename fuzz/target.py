@@ -3,7 +3,7 @@
 import socket
 import ssl
 import struct
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -51,12 +51,12 @@ class Target:
         finally:
             tcp.socket.close()
 
-    async def gauges(self) -> dict[str, float]:
-        """Those of vLLM's load gauges that the server has."""
+    async def gauges(self, names: Sequence[str] = GAUGES) -> dict[str, float]:
+        """Those that the server has. By default, vLLM's gauges of load."""
         response = await self.http.get("/metrics")
         found: dict[str, float] = {}
         for family in text_string_to_metric_families(response.text if response.status_code == 200 else ""):
-            if family.name.removeprefix("vllm:") in GAUGES:
+            if family.name.removeprefix("vllm:") in names:
                 found[family.name] = sum(sample.value for sample in family.samples)
         return found
 

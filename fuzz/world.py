@@ -153,6 +153,7 @@ class World:
     async def _cause(self, event: Event) -> None:
         engine, faults = self._engine, self._faults
         self._journal.write(f"{event.name}: {event.kind.upper()} {event.argument or ''}")
+        self._check_reasons()
         match event.kind:
             case "kill":
                 faults.kill_worker()
@@ -186,6 +187,13 @@ class World:
                 self._serving.cancel()
             case _:
                 raise ValueError(f"there is no event {event.kind!r}")
+
+    def _check_reasons(self) -> None:
+        status = self._engine.status()
+        for request in status.requests:
+            reason = request.waiting_for
+            if (reason is None and not request.num_blocks) or (reason == "resume" and not status.paused):
+                self._journal.violate("a wait was wrongly explained", repr(request))
 
     def _arm(self) -> None:
         """Use the turn counter for the scenario's cancellation, if it has one, and then as a limit."""

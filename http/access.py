@@ -1,7 +1,9 @@
 """Who may use which route."""
 
+import base64
 import hmac
 import ipaddress
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from werkzeug.datastructures import Headers
@@ -18,17 +20,20 @@ def check_client(headers: Headers, options: ServerOptions) -> None:
 
 
 def check_operator(headers: Headers, options: ServerOptions, *, on_loopback: bool) -> None:
+    keys = options.api_key if options.admin_key is None else (options.admin_key,)
+    if keys and not (_bears(headers, *keys) or _logs_in(headers, *keys)):
+        # A browser cannot be told to send a bearer token, but it will ask its user for a password.
+        scheme = (
+            'Basic realm="creche", charset="UTF-8"' if "text/html" in headers.get("Accept", "") else "Bearer"
+        )
+        raise _unauthorized("--api-key" if options.admin_key is None else "--admin-key", scheme)
     if options.admin_key is not None:
-        if not _bears(headers, options.admin_key):
-            raise _unauthorized("--admin-key")
         return
-    check_client(headers, options)
     if not on_loopback:
         raise ApiError(403, "the operator routes are off: start the server with --admin-key", code="forbidden")
     # A web page can reach loopback through its visitor's browser: directly, which shows in Origin, or by
     # pointing a name of its own at 127.0.0.1, which shows in Host.
-    host, origin = headers.get("Host", ""), headers.get("Origin")
-    if not _names_loopback(host) or origin not in (None, f"http://{host}", f"https://{host}"):
+    if not (_names_loopback(headers.get("Host", "")) and _is_same_origin(headers)):
         raise ApiError(403, "without --admin-key, a foreign Host or Origin is refused", code="forbidden")
 
 
@@ -47,13 +52,36 @@ def _names_loopback(host: str) -> bool:
     return "@" not in host and (name == "localhost" or is_loopback(name))
 
 
+def _is_same_origin(headers: Headers) -> bool:
+    host = headers.get("Host", "")
+    return headers.get("Origin") in (None, f"http://{host}", f"https://{host}")
+
+
 def _bears(headers: Headers, *keys: str | None) -> bool:
-    scheme, _, token = headers.get("Authorization", "").partition(" ")
-    offered = token.strip().encode("latin-1")  # the bytes that were sent
-    matches = [hmac.compare_digest(offered, key.encode()) for key in keys if key is not None]
-    return scheme.lower() == "bearer" and any(matches)
+    return _is_one_of(_credentials(headers, "bearer"), keys)
 
 
-def _unauthorized(flag: str) -> ApiError:
+def _logs_in(headers: Headers, *keys: str) -> bool:
+    """With any name, and a key for the password. A browser sends those for other sites' forms too."""
+    try:
+        _, _, password = base64.b64decode(_credentials(headers, "basic")).partition(b":")
+    except ValueError:
+        return False
+    is_ours = (
+        _is_same_origin(headers) or headers.get("Sec-Fetch-Site") == "same-origin"
+    )  # a proxy may change Host
+    return is_ours and _is_one_of(password, keys)
+
+
+def _credentials(headers: Headers, scheme: str) -> bytes:
+    given, _, token = headers.get("Authorization", "").partition(" ")
+    return token.strip().encode("latin-1") if given.lower() == scheme else b""  # the bytes that were sent
+
+
+def _is_one_of(offered: bytes, keys: Sequence[str | None]) -> bool:
+    return sum(hmac.compare_digest(offered, key.encode()) for key in keys if key) > 0
+
+
+def _unauthorized(flag: str, scheme: str = "Bearer") -> ApiError:
     message = f"send the server's {flag} in the header 'Authorization: Bearer KEY'"
-    return ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+    return ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": scheme})

@@ -6,6 +6,7 @@ import attrs
 from quart import Blueprint, Response, request
 
 import creche
+from creche.http import dashboard
 from creche.http.bodies import parse_body
 from creche.http.replies import json_response
 from creche.http.service import Service
@@ -24,6 +25,14 @@ def operator_routes(service: Service) -> Blueprint:
     @routes.get("/status")
     async def status() -> Response:
         return json_response((await service.loaded_engine()).status())
+
+    @routes.get("/dashboard")
+    async def dashboard_page() -> Response:
+        return dashboard.page()
+
+    @routes.get("/dashboard/state")
+    async def dashboard_state() -> Response:
+        return json_response(dashboard.state(service), headers={"Cache-Control": "no-store"})
 
     @routes.post("/abort_requests")
     async def abort_requests() -> Response:

@@ -2,6 +2,7 @@
 
 from collections import Counter as Tally
 
+import trio
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 
 import creche
@@ -26,6 +27,7 @@ class Metrics:
         self._cpu_usage = self._gauge(
             "vllm:cpu_cache_usage_perc", "The share of the swap space in use, 0 to 1."
         )
+        self._tasks = self._gauge("creche:tasks", "Live trio tasks, connections included.")
 
         self._prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens of choices that have begun.")
         self._generation_tokens = self._counter("vllm:generation_tokens", "Tokens generated.")
@@ -79,7 +81,7 @@ class Metrics:
                 self._outcomes[event.outcome].inc()
 
     def render(self, status: creche.Status | None) -> bytes:
-        """There is no status while the model loads, and every gauge is then zero."""
+        """There is no status while the model loads, and its gauges are then zero."""
         if status is not None:
             states = Tally(request.state for request in status.requests)
             self._running.set(states["running"])
@@ -88,6 +90,7 @@ class Metrics:
             self._kv_usage.set(status.blocks.held / status.blocks.total)
             self._gpu_usage.set(status.blocks.held / status.blocks.total)
             self._cpu_usage.set(status.swap_blocks.held / max(status.swap_blocks.total, 1))
+        self._tasks.set(trio.lowlevel.current_statistics().tasks_living)
         return generate_latest(self._registry)
 
     def _gauge(self, name: str, help: str) -> Gauge:

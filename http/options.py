@@ -35,7 +35,7 @@ class ServerOptions(OptionGroup):
     admin_key: str | None = option(
         None,
         checks.SECRET,
-        "The bearer token for /status and the operator routes. Without one they work on loopback only.",
+        "The bearer token for /status, /dashboard and the operator routes. Without one they need loopback.",
         env="CRECHE_ADMIN_KEY",
     )
     ssl_certfile: str | None = option(None, checks.text(4096), "Serve TLS with this PEM certificate chain.")
@@ -50,6 +50,7 @@ class ServerOptions(OptionGroup):
     write_timeout: float = option(
         30.0, SECONDS, "Seconds that a client may accept no bytes before its connection is closed."
     )
+    log_format: str = option("text", checks.one_of("text", "json"), "`json` logs one object a line.")
     disable_log_requests: bool = option(False, checks.BOOLEAN, "Do not log a line when a request ends.")
 
     enable_auto_tool_choice: bool = option(True, checks.BOOLEAN, "Let the model choose whether to call tools.")

@@ -5,11 +5,13 @@ import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import attrs
 import trio
 
 import creche
 from creche.http.bodies import Dialect
 from creche.http.errors import RETRY_SOON, ApiError
+from creche.http.history import History
 from creche.http.metrics import Metrics
 from creche.http.options import ServerOptions
 from creche.http.parsing.splitter import detect_format
@@ -24,6 +26,7 @@ class Service:
         self.model_name = self.model_names[0]
         self.dialect = Dialect(None, False)
         self.metrics = Metrics(self.model_name)
+        self.history = History()
         self.engine: creche.Engine | None = None
         self.draining = False
         self.on_loopback = False  # whether every listening socket is
@@ -43,6 +46,7 @@ class Service:
         with (
             engine.observe(self.metrics.observe),
             engine.observe(histograms.observe),
+            engine.observe(self.history.observe),
             engine.observe(self._log),
         ):
             yield
@@ -54,8 +58,8 @@ class Service:
 
     def _log(self, event: creche.events.Event) -> None:
         if isinstance(event, creche.events.Ended) and not self.options.disable_log_requests:
-            sizes = f"{event.num_prompt_tokens} tokens in, {event.num_tokens} out, {event.duration_s:.2f} s"
-            log.info("Request %r %s: %s", event.request_id, event.outcome, sizes)
+            fields = {k: round(v, 4) if isinstance(v, float) else v for k, v in attrs.asdict(event).items()}
+            log.info("%s", _describe(event), extra={"fields": fields})
 
     def why_not_ready(self) -> str | None:
         if self.draining:
@@ -89,3 +93,16 @@ class Service:
         self.draining = True
         while self._num_replies:
             await self._quiet.park()
+
+
+def _describe(ended: creche.events.Ended) -> str:
+    facts = [f"{ended.num_prompt_tokens} tokens in", f"{ended.num_tokens} out", f"{ended.duration_s:.2f} s"]
+    if ended.queue_s is not None:
+        facts.append(f"queued {ended.queue_s:.2f} s")
+    if ended.first_token_s is not None:
+        facts.append(f"first token at {ended.first_token_s:.2f} s")
+    if ended.num_cached_tokens:
+        facts.append(f"{ended.num_cached_tokens} cached")
+    if ended.num_preemptions:
+        facts.append(f"preempted x{ended.num_preemptions}")
+    return f"Request {ended.request_id!r} {ended.outcome}: {', '.join(facts)}"

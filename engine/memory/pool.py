@@ -38,6 +38,15 @@ class BlockPool:
         total = len(self._references)
         return BlockCounts(total, len(self._free), len(self._cached), total - self.num_available)
 
+    def survey(self, max_parts: int) -> tuple[BlockCounts, ...]:
+        size = max(-(-len(self._references) // max_parts), 1)
+        cached = Counter([block // size for block in self._cached])
+        runs = (self._references[first : first + size] for first in range(0, len(self._references), size))
+        return tuple(
+            BlockCounts(len(run), (unheld := run.count(0)) - cached[n], cached[n], len(run) - unheld)
+            for n, run in enumerate(runs)
+        )
+
     def references(self, block: int) -> int:
         return self._references[block]
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 
@@ -50,6 +51,19 @@ class Life:
         self._loop = loop
         self._emit = emit
         self._ending: tuple[str, Exception] | None = None
+
+    @property
+    def num_output_tokens(self) -> int:
+        return sum(len(transcript.output) for transcript in self.transcripts)
+
+    @property
+    def num_cached_tokens(self) -> int:
+        """A prompt counts once, however many choices it has."""
+        return sum(ticket.num_cached_tokens or 0 for ticket in self.tickets[:: self.request.sampling.n])
+
+    @property
+    def num_preemptions(self) -> int:
+        return sum(ticket.num_preemptions for ticket in self.tickets)
 
     def cancel(self, outcome: str, error: Exception) -> None:
         """End the request for this reason, unless it is already ending for another."""
@@ -128,5 +142,20 @@ class Life:
             outcome, error = "shutdown", EngineStoppedError("the engine stopped before the request finished")
         self.outbox.end(error)
         self.over.set()
-        counts = self.request.num_prompt_tokens, sum(len(transcript.output) for transcript in self.transcripts)
-        self._emit(Ended(self.request.id, outcome, *counts, trio.current_time() - self.request.arrival))
+        self._emit(self._summary(outcome))
+
+    def _summary(self, outcome: str) -> Ended:
+        def since_arrival(moments: Iterable[float]) -> float | None:
+            return None if (earliest := min(moments)) == math.inf else earliest - self.request.arrival
+
+        return Ended(
+            self.request.id,
+            outcome,
+            self.request.num_prompt_tokens,
+            self.num_output_tokens,
+            trio.current_time() - self.request.arrival,
+            since_arrival(times.admitted for times in self._times),
+            since_arrival(times.first for times in self._times),
+            self.num_cached_tokens,
+            self.num_preemptions,
+        )

@@ -32,12 +32,10 @@ class Stream:
     @property
     def usage(self) -> Usage:
         """Of what has been read so far. A prompt counts once, however many choices it has."""
-        request = self._life.request
-        n = request.sampling.n
         return Usage(
-            prompt_tokens=request.num_prompt_tokens,
+            prompt_tokens=self._life.request.num_prompt_tokens,
             completion_tokens=self._num_read_tokens,
-            cached_tokens=sum(ticket.num_cached_tokens or 0 for ticket in self._life.tickets[::n]),
+            cached_tokens=self._life.num_cached_tokens,
         )
 
     def __aiter__(self) -> "Stream":

@@ -6,13 +6,16 @@ again. A resident takes blocks only from those ranked after it, so the first-ran
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
+from typing import Literal
 
 from creche.engine.events import Admitted, Observer, Preempted
 from creche.engine.memory.pool import BlockPool, Forecast
 from creche.engine.options import Options
 from creche.engine.scheduling.flights import Flights
-from creche.engine.scheduling.residency import Residency
+from creche.engine.scheduling.residency import Residency, Ticket
 from creche.engine.scheduling.swap import SwapSpace
+
+Holdup = Literal["slot", "blocks", "step", "swap", "prefix", "grammar"]
 
 
 def _rank(residency: Residency) -> tuple[float, int]:
@@ -38,12 +41,14 @@ class Roster:
         self.residents: list[Residency] = []
         self.newcomers: list[Residency] = []  # admitted, with a grammar that the device has yet to be sent
         self.evicted: list[Residency] = []  # cancelled by us, and yet to leave
+        self.holdups: dict[Ticket, Holdup] = {}  # as of the last step planned; it decides nothing
 
     def join(self, residency: Residency) -> None:
         insort(self.waiting, residency, key=_rank)
 
     def leave(self, residency: Residency) -> None:
         ranks = self.residents if residency.lease.blocks else self.waiting
+        self.holdups.pop(residency.ticket, None)
         removed = ranks.pop(bisect_left(ranks, _rank(residency), key=_rank))
         assert removed is residency
         if residency in self.evicted:
@@ -58,6 +63,7 @@ class Roster:
 
         Returns False if room is on its way for an urgent one. No step may be sent until it has arrived.
         """
+        self.holdups.clear()
         followers: list[Residency] = []  # each keeps a slot, which also bounds this loop
         index = 0
         while index < len(self.waiting):
@@ -65,37 +71,14 @@ class Roster:
             if not waiter.alive:
                 index += 1
                 continue
-            slots_short = len(self.residents) + len(followers) + 1 - self._num_slots
-            if slots_short > 0 and slots_short > sum(waiter.ticket.outranks(r.ticket) for r in self.residents):
-                break
-            if followers and _same_prompt(waiter, followers[-1]):  # siblings are neighbours, and wait alike
-                followers.append(waiter)
-                index += 1
+            holdup, room_is_coming = self._try_to_admit(index, followers, max_num_prefill_tokens)
+            if holdup is None:
                 continue
-            ahead = self.residents[: bisect_left(self.residents, _rank(waiter), key=_rank)]
-            prompts = [r for r in self.residents if r.computed < r.prefill_stop and r.alive]
-            # Blocks that no step can use yet would only be kept from others.
-            backlog = sum(
-                r.prefill_stop - r.planned
-                for r in prompts
-                if r.in_prefill and r.ticket.priority <= waiter.ticket.priority and _rank(r) < _rank(waiter)
-            )
-            if backlog >= max_num_prefill_tokens:
-                break
-            if waiter.ticket.swapped is not None and not waiter.ticket.swapped.complete:
-                break
-            hits = self._find_cached(waiter)
-            if self._can_follow(waiter, len(hits), prompts):
-                followers.append(waiter)
-                index += 1
-                continue
-            num_new = self._num_blocks(waiter.prefill_stop) - len(hits)
-            # Leave a block for each resident that could otherwise preempt the newcomer at once.
-            num_needed = num_new + sum(len(r.lease.blocks) * self._block_size < r.stop for r in ahead)
-            if slots_short > 0 or Forecast(self._pool, hits).num_available < num_needed:
-                outranked = [r for r in self.residents if waiter.ticket.outranks(r.ticket)]
-                return not (outranked and self._make_room(outranked, num_needed, slots_short, hits))
-            self._grant(self.waiting.pop(index), hits, num_new)
+            self.holdups[waiter.ticket] = holdup
+            if holdup != "prefix":
+                return not room_is_coming
+            followers.append(waiter)
+            index += 1
         return True
 
     def grow(self) -> list[Residency]:
@@ -106,6 +89,7 @@ class Roster:
             if resident.planned >= resident.stop or not resident.alive:
                 continue
             if resident.compiling and resident.planned >= resident.prefill_stop - 1:
+                self.holdups[resident.ticket] = "grammar"
                 continue
             if resident.planned < len(resident.lease.blocks) * self._block_size:
                 ready.append(resident)
@@ -113,9 +97,45 @@ class Roster:
                 resident.lease.extend(1)
                 ready.append(resident)
             elif resident.planned == resident.computed:  # look-ahead waits: the block may never be needed
+                self.holdups[resident.ticket] = "blocks"
                 num_short += 1
                 self._make_room(self.residents[index + 1 :], num_short)
         return ready
+
+    def _try_to_admit(
+        self, index: int, followers: Sequence[Residency], max_num_prefill_tokens: float
+    ) -> tuple[Holdup | None, bool]:
+        """What keeps this waiter out, if anything does; and whether others are leaving to make room for it."""
+        waiter = self.waiting[index]
+        slots_short = len(self.residents) + len(followers) + 1 - self._num_slots
+        if slots_short > 0 and slots_short > sum(waiter.ticket.outranks(r.ticket) for r in self.residents):
+            return "slot", False
+        if followers and _same_prompt(waiter, followers[-1]):  # siblings are neighbours, and wait alike
+            return "prefix", False
+        prompts = [r for r in self.residents if r.computed < r.prefill_stop and r.alive]
+        # Blocks that no step can use yet would only be kept from others.
+        backlog = sum(
+            r.prefill_stop - r.planned
+            for r in prompts
+            if r.in_prefill and r.ticket.priority <= waiter.ticket.priority and _rank(r) < _rank(waiter)
+        )
+        if backlog >= max_num_prefill_tokens:
+            return "step", False
+        if waiter.ticket.swapped is not None and not waiter.ticket.swapped.complete:
+            return "swap", False
+        hits = self._find_cached(waiter)
+        if self._can_follow(waiter, len(hits), prompts):
+            return "prefix", False
+        num_new = self._num_blocks(waiter.prefill_stop) - len(hits)
+        # Leave a block for each resident that could otherwise preempt the newcomer at once.
+        ahead = self.residents[: bisect_left(self.residents, _rank(waiter), key=_rank)]
+        num_needed = num_new + sum(len(r.lease.blocks) * self._block_size < r.stop for r in ahead)
+        if slots_short > 0 or Forecast(self._pool, hits).num_available < num_needed:
+            outranked = [r for r in self.residents if waiter.ticket.outranks(r.ticket)]
+            is_coming = bool(outranked) and self._make_room(outranked, num_needed, slots_short, hits)
+            return "slot" if slots_short > 0 else "blocks", is_coming
+        self._grant(self.waiting.pop(index), hits, num_new)
+        return None, False
 
     def _find_cached(self, waiter: Residency) -> list[int]:
         if (keys := waiter.keys) is None:

@@ -1,3 +1,4 @@
+import json
 import socket
 import subprocess
 import sys
@@ -119,3 +120,19 @@ def test_a_vllm_command_line_serves_with_notices(tiny_llama, tmp_path):
     assert (user.json()["usage"]["prompt_tokens"], user.json()["usage"]["total_tokens"]) == (3, 99)
     assert (other.status_code, "unsafe" in other.text) == (400, True)
     assert sum("no effect" in line or "no difference" in line for line in server.log) == 3
+
+
+@pytest.mark.model
+def test_with_json_logs_every_line_is_an_object_and_each_request_has_one(tiny_llama):
+    with server_process(str(tiny_llama), "--log-format", "json", "--disable-custom-all-reduce") as server:
+        body = {"prompt": "a private prompt", "max_tokens": 3, "ignore_eos": True, "request_id": 'a"\nb'}
+        httpx.post(f"{server.url}/v1/completions", json=body, timeout=60)
+        server.process.terminate()
+        server.process.wait()
+    (entry,) = [entry for entry in map(json.loads, server.log) if "outcome" in entry]
+    expected = {"request_id": 'a"\nb', "outcome": "finished", "num_prompt_tokens": 16, "num_tokens": 3}
+    assert expected.items() <= entry.items() and "private" not in "".join(server.log)
+    assert 0 <= entry["queue_s"] <= entry["first_token_s"] <= entry["duration_s"]
+
+    failed = subprocess.run([*CRECHE, "serve", "m", "--port=-1", "--log-format=json"], capture_output=True)
+    assert (failed.returncode, json.loads(failed.stderr)["level"]) == (1, "CRITICAL")

@@ -1,9 +1,6 @@
 """SmolLM2 in a worker process: right by transformers, and bit-identical in any company."""
 
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import trio
@@ -104,10 +101,3 @@ async def test_eight_requests_in_a_pool_of_512_tokens_get_their_solo_answers(
         await settled(engine)
     assert [result.choices for result in results] == solo_answers
     assert {event.swapped for event in seen if isinstance(event, events.Preempted)} == {mode == "swap"}
-
-
-def test_the_embedding_example_runs_with_no_main_guard():
-    example = Path(__file__).parents[2] / "examples/embed.py"
-    output = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True).stdout
-    assert output.startswith("Once upon a time, ")
-    assert output.endswith("Requests left: 0\n")

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from creche.cli import main
 from creche.engine.memory.lease import Lease
 from creche.fuzz import SimulatedHardware, chaos, model
+from creche.fuzz.vitals import Vitals
 from support import MODEL
 from support.servers import CRECHE, simulated_server
 
@@ -53,3 +54,12 @@ def test_the_real_model_survives_kills_and_freezes():
     summary, *lines = done.stdout.splitlines()
     assert (done.returncode, [line[:4] for line in lines]) == (0, ["PASS"] * 7)
     assert " 0 " not in summary
+
+
+def test_a_slow_leak_shows_and_warm_up_or_noise_does_not():
+    vitals = Vitals()
+    for number in range(600):
+        vitals.record("server MiB", 500 + number / 20)
+        vitals.record("children MiB", min(300 + 10 * number, 900))
+        vitals.record("descriptors", 30 + number * 7 % 20)
+    assert vitals.growing() == ["server MiB"]

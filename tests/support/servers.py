@@ -30,7 +30,7 @@ def server_process(*args, command=CRECHE, **popen):
         log = []
         for line in process.stderr:
             log.append(line)
-            if ready := re.search(r"Serving .* at (\S+)", line):
+            if ready := re.search(r'Serving .* at (http[^\s"]+)', line):
                 break
         else:
             raise AssertionError("the server did not start:\n" + "".join(log))

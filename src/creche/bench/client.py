@@ -104,6 +104,7 @@ async def find_model(http: httpx.AsyncClient) -> str:
     try:
         return str(response.json()["data"][0]["id"])
     except (ValueError, LookupError, TypeError):
+        remedy = "--api-key" if response.status_code == 401 else "--model"
         raise BenchError(
-            f"{response.url} answered {response.status_code} and named no model: use --model"
+            f"{response.url} answered {response.status_code} and named no model: use {remedy}"
         ) from None

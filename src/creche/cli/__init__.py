@@ -4,6 +4,7 @@ import click
 
 from creche.cli.bench import bench
 from creche.cli.chaos import chaos
+from creche.cli.chat import chat
 from creche.cli.doctor import doctor
 from creche.cli.fuzz import fuzz
 from creche.cli.serve import serve
@@ -16,6 +17,7 @@ def main() -> None:
 
 
 main.add_command(serve)
+main.add_command(chat)
 main.add_command(doctor)
 main.add_command(bench)
 main.add_command(fuzz)

@@ -9,7 +9,7 @@ from rich.console import Console
 
 import creche
 from creche.bench.client import BenchError
-from creche.fuzz.chaos import Chaos
+from creche.fuzz.chaos import KILL_INTERVAL_S, Chaos
 from creche.fuzz.spawn import spawn_server
 from creche.fuzz.target import open_target
 
@@ -27,6 +27,13 @@ from creche.fuzz.target import open_target
     show_default=True,
     help="Seconds of traffic.",
 )
+@click.option(
+    "--kill-interval",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    default=KILL_INTERVAL_S,
+    show_default=True,
+    help="With --spawn, the mean seconds between blows to a worker.",
+)
 @click.option("--clients", type=click.IntRange(1, 1000), default=8, show_default=True, help="Clients at once.")
 @click.option("--seed", default=0, show_default=True, help="Seeds the traffic; timing still varies.")
 @click.option("--model", help="The model's name. By default, the first that the server lists.")
@@ -35,6 +42,7 @@ def chaos(
     words: tuple[str, ...],
     spawn: str | None,
     time_s: float,
+    kill_interval: float,
     clients: int,
     seed: int,
     model: str | None,
@@ -53,7 +61,7 @@ def chaos(
                 open_target(spawned.url if spawned else words[0], model, api_key)
             )
             status.update(f"Sending traffic for {time_s:g} s")
-            done = Chaos(target, spawned, seed)
+            done = Chaos(target, spawned, seed, kill_interval)
             await done.run(time_s, clients)
         return done
 
@@ -63,6 +71,8 @@ def chaos(
         raise click.ClickException(f"{spawn or words[0]}: {str(error) or type(error).__name__}") from None
 
     click.echo(f"{done.num_hang_ups} hang-ups, {done.num_kills} workers killed, {done.num_freezes} frozen")
+    if trends := done.vitals.trends():
+        click.echo(", ".join(f"{name} {early:.0f} -> {late:.0f}" for name, (early, late) in trends.items()))
     for check in done.checks:
         if check.num_failures:
             click.echo(

@@ -11,23 +11,31 @@ import click
 import trio
 
 import creche
+from creche.cli import vllm_flags
 from creche.cli.flags import model_command, values_for
+from creche.cli.logs import start_logging
 from creche.http.options import ServerOptions
+
+log = logging.getLogger(__name__)
 
 
 @model_command
 def serve(model: str, **values: Any) -> None:
     """Serve MODEL, a Hugging Face name or a folder, through an OpenAI-compatible API."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logging.getLogger("creche").addHandler(handler)
-    logging.getLogger("creche").setLevel(logging.INFO)
-    code = 0
+    in_json, code = values["log_format"] == "json", 0
+    start_logging(values["log_format"])
+    if in_json:
+        values["use_tqdm_on_load"] = False
+    for name in vllm_flags.accepted():
+        log.info("%s makes no difference in creche", name)
     try:
         options = ServerOptions(**values_for(ServerOptions, values))
         trio.run(_serve, model, options, values_for(creche.Options, values))
     except creche.CrecheError as error:
-        click.ClickException(str(error)).show()
+        if in_json:
+            log.critical("%s", error)
+        else:
+            click.ClickException(str(error)).show()
         code = 1
     # Everything of ours has stopped. A normal exit would wait for a download or an import in its thread.
     sys.stderr.flush()

@@ -42,7 +42,6 @@ NAMES = (*sorted(HARMLESS), *LACKING)
 def accept(name: str, values: list[str]) -> None:
     if name in LACKING and " ".join(values).lower() not in LACKING[name][1]:
         raise click.ClickException(f"{name} asks for what creche does not have: {LACKING[name][0]}")
-    click.echo(f"Notice: {name} makes no difference in creche", err=True)
     accepted().append(name)
 
 
