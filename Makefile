@@ -3,16 +3,21 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+JOBS ?= 2
 
 INSTALLED := $(VENV)/.installed
 
-.PHONY: serve test lint install gpu-check
+.PHONY: serve test quick lint install gpu-check
 
 serve: $(INSTALLED)
 	$(VENV)/bin/creche serve $(MODEL) $(ARGS)
 
 test: $(INSTALLED)
-	$(VENV)/bin/python -m pytest $(ARGS)
+	$(VENV)/bin/python -m compileall -q engine fuzz http kernels nursery src
+	$(VENV)/bin/python -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
+
+quick:
+	$(MAKE) test ARGS='-m "not (model or triton or slow)"'
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .

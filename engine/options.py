@@ -131,8 +131,8 @@ class Options(OptionGroup):
     distributed_executor_backend: str | None = option(
         None,
         checks.one_of("mp", "uni", "ray"),
-        "`mp` and `uni` run the ranks on this machine, as the default does. `ray` runs them on the cluster at "
-        "RAY_ADDRESS, or else on a local one.",
+        "`mp`, the default, runs the ranks on this machine, and `uni` just one. `ray` runs them on the "
+        "cluster at RAY_ADDRESS, or else on a local one.",
     )
     worker_use_ray: bool = option(False, checks.BOOLEAN, "The same as `--distributed-executor-backend ray`.")
     placement_timeout: float = option(

@@ -29,6 +29,9 @@ class Quantized:
     def group_size(self) -> int:
         return self.levels.shape[2]
 
+    def __getitem__(self, rows: Tensor) -> "Quantized":
+        return attrs.evolve(self, levels=self.levels[rows], scales=self.scales[rows], zeros=self.zeros[rows])
+
     def widen(self) -> Tensor:
         weights = (self.levels.float() - self.zeros[..., None]) * self.scales[..., None]
         weights = weights.flatten(1)[:, : self.num_inputs]

@@ -9,6 +9,8 @@ from support.servers import server_process
 if not ON_GPU:  # before anything imports Triton
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's idle threads would spin on the other test's core
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

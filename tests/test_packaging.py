@@ -27,7 +27,10 @@ def test_importing_creche_loads_neither_torch_nor_transformers():
 def test_a_wheel_built_from_the_sdist_serves_outside_the_checkout(tmp_path, tiny_llama, compiler):
     ignored = shutil.ignore_patterns(".*", "*.so", "build", "dist", "*.egg-info")
     source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
-    env = os.environ | ({} if compiler else {"CC": "false", "CXX": "false"})
+    hasty = tmp_path / "hasty"  # optimizing for every instruction set takes minutes, and is not under test
+    hasty.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+    hasty.chmod(0o755)
+    env = os.environ | dict.fromkeys(("CC", "CXX"), str(hasty) if compiler else "false")
     subprocess.run(
         [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, source], env=env, check=True
     )
@@ -41,6 +44,7 @@ def test_a_wheel_built_from_the_sdist_serves_outside_the_checkout(tmp_path, tiny
             f"{server.url}/v1/completions", json={"prompt": "hi", "ignore_eos": True}, timeout=60
         )
         (worker,) = httpx.get(f"{server.url}/status").json()["workers"]
+        assert "Supervision tree" in httpx.get(f"{server.url}/dashboard").text
         assert (str(site) in Path(f"/proc/{worker['pid']}/maps").read_text()) == compiler
     assert reply.json()["usage"]["completion_tokens"] == 16
     assert any("WARNING THE NATIVE KERNELS WERE NOT BUILT" in line for line in server.log) != compiler

@@ -44,7 +44,8 @@ class DeviceRestarts:
     """Two budgets, so that hunting a poison request does not use up the one for a failing device."""
 
     def __init__(self, options: Options) -> None:
-        window_s = 300 + 2 * options.max_restarts * options.step_timeout  # so that hangs can use it up too
+        slowest_s = max(options.step_timeout, options.placement_timeout if options.uses_ray else 0)
+        window_s = 300 + 2 * options.max_restarts * slowest_s  # so that slow failures can use it up too
         self._device = self._due = Restarts(options.max_restarts, window_s)
         self._diagnosis = Restarts(MAX_DIAGNOSIS_RESTARTS, window_s, backoff_s=0.0)
 

@@ -108,4 +108,7 @@ def _blaming_peers() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, OSError, EOFError) as error:
-        raise PeerLostError(f"the ranks lost touch ({first_line(error)})") from error
+        _, _, cause = str(error).partition("Last error:")  # where NCCL says what went wrong
+        raise PeerLostError(
+            f"the ranks lost touch ({first_line(error)}) {cause.strip()[:300]}".strip()
+        ) from error

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 GREETING_TIMEOUT_S = 5.0
 SECRET_VARIABLE = "CRECHE_LINK_SECRET"
+KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # gives up after 30 s
 LOOPBACK = "127.0.0.1"
 
 
@@ -40,4 +41,8 @@ def dial(host: str, port: int, secret: str) -> socket.socket:
 def _ready(link: socket.socket) -> socket.socket:
     link.settimeout(None)
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a machine that loses power closes nothing
+    for name, value in KEEPALIVE.items():
+        if hasattr(socket, name):
+            link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     return link

@@ -5,6 +5,7 @@ loader is up, the engine speaks to it and its workers over TCP, with the same me
 """
 
 import importlib.util
+import os
 import secrets
 from collections.abc import Sequence
 from functools import partial
@@ -29,12 +30,12 @@ class RayLauncher:
         """If `on_gpu` is None, ranks take GPUs if the cluster has any."""
         if importlib.util.find_spec("ray") is None:
             raise StartupError("Ray is not installed: pip install 'creche[ray]', or leave out the flag for Ray")
-        options = load.options
+        options, tokenizer = load.options, load.vocabulary.tokenizer_file if load.vocabulary else ""
         self._connect = wire.Connect(
             options.tensor_parallel_size,
             on_gpu,
             tuple(command[1:]),
-            load.shards,
+            tuple(path for path in (*load.shards, tokenizer) if os.path.isfile(path)),
             secrets.token_hex(16),
             options.placement_timeout,
         )

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -30,8 +31,9 @@ class Rank:
     def launch(self, connect: wire.Connect, on_gpu: bool) -> wire.Seat | wire.Refused:
         import ray
 
-        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-        if missing := next((path for path in connect.shards if not os.path.isfile(path)), None):
+        name = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        host = str(socket.getaddrinfo(name, None)[0][4][0])  # a node may have been given a name instead
+        if missing := next((path for path in connect.files if not os.path.isfile(path)), None):
             return wire.Refused(f"node {host} has no {missing}: every node needs the model at the same path")
         gpu = find_gpu() if on_gpu else None
         if isinstance(gpu, str):

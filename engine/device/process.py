@@ -50,6 +50,7 @@ class Workers:
         self._launcher = launcher
         self._ranks = range(load.options.tensor_parallel_size)
         self._loaders: dict[int, Loader] = {}
+        self._begin: wire.Begin | None = None  # kept, since the planner's pools outlive the workers
 
     @asynccontextmanager
     async def open_device(self) -> AsyncIterator[Device]:
@@ -116,9 +117,10 @@ class Workers:
         if len(workers) > 1:
             meeting = await join(0)
         loads = (await _for_each(workers, load)).values()
-        num_blocks = self._load.num_blocks or min(loaded.num_blocks for loaded in loads)
-        self._load = attrs.evolve(self._load, num_blocks=num_blocks)
-        begin = wire.Begin(num_blocks, min(loaded.num_host_blocks for loaded in loads))
+        begin = self._begin = self._begin or wire.Begin(
+            min(loaded.num_blocks for loaded in loads), min(loaded.num_host_blocks for loaded in loads)
+        )
+        self._load = attrs.evolve(self._load, num_blocks=begin.num_blocks)
         infos: dict[int, DeviceInfo] = await _for_each(workers, lambda rank: workers[rank].ask(begin))
         return attrs.evolve(infos[0], pids=tuple(infos[rank].pids[0] for rank in self._ranks))
 

@@ -8,7 +8,7 @@ from creche.engine.device.gpus import Gpu
 from creche.engine.device.resources import available_cores
 from creche.engine.errors import StartupError
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.layout import Projection, embedding_of, head_of, layer_projections
+from creche.engine.models.layout import HEAD_BITS, Projection, embedding_of, head_of, layer_projections
 from creche.engine.models.sharding import Shard, shards_of
 from creche.engine.options import Options
 from creche.kernels.choice import BackendError, resolve
@@ -110,7 +110,7 @@ class Sizing:
     def _matrices(self) -> list[tuple[Projection, int | None]]:
         """Each with the bits that it is quantized to as it loads."""
         config, shard, bits = self.config, self.shard, self.options.bits
-        head = (head_of(config, shard), bits and 8)
+        head = (head_of(config, shard), bits and HEAD_BITS)
         if config.foreign:
             return [head, (Projection("layers", config.num_layer_weights, 1), bits)]
         layers = [(matrix, bits if matrix.quantizable else None) for matrix in layer_projections(config, shard)]
@@ -126,6 +126,8 @@ class Sizing:
         if self.backend == "reference":
             return 4
         if packing and matrix.quantizable and packing.covers(matrix.name):
+            if packing.act_order and matrix.is_cut and matrix.name.endswith("o_proj"):  # see `unpack`
+                return _itemsize(self.dtype) if self.gpu else 4
             return 1 / 2 + 4 / (packing.group_size or matrix.num_inputs)
         return bits / 8 + 4 / 32 if bits else _itemsize(self.dtype)
 

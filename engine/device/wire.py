@@ -110,7 +110,7 @@ class Connect:
     size: int
     on_gpu: bool | None
     arguments: tuple[str, ...]  # with which Python runs a loader
-    shards: tuple[str, ...]
+    files: tuple[str, ...]  # that it will read
     secret: str
     timeout_s: float
 

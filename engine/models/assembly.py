@@ -8,12 +8,21 @@ import torch
 from torch import Tensor
 
 from creche.engine.errors import StartupError
-from creche.engine.models.config import ModelConfig
+from creche.engine.models.config import ModelConfig, Packing
 from creche.engine.models.decoder import Decoder, Layer, Mlp, SparseMlp
-from creche.engine.models.layout import LayerLayout, MlpLayout, Projection, cut, embedding_of, head_of, layer_of
+from creche.engine.models.layout import (
+    HEAD_BITS,
+    LayerLayout,
+    MlpLayout,
+    Projection,
+    cut,
+    embedding_of,
+    head_of,
+    layer_of,
+)
 from creche.engine.models.rope import rotations
 from creche.engine.models.sharding import Shard, whole
-from creche.engine.models.unpacking import is_packed, unpack
+from creche.engine.models.unpacking import input_order, is_packed, unpack
 from creche.engine.models.weights import MISMATCH, Weights
 from creche.kernels.ops import Attention, Experts, Matrix, Ops, Weight
 from creche.kernels.quantized import Quantized, quantize
@@ -28,7 +37,7 @@ class Assembly:
     weights: Weights
     ops: Ops
     dtype: torch.dtype
-    bits: int | None  # to quantize the layers to. The head then gets 8, and the embedding stays as it is
+    bits: int | None  # to quantize the layers to. The embedding stays as it is
     on_read: Callable[[int], object]  # given the size of each matrix
     shard: Shard = attrs.Factory(lambda self: whole(self.config), takes_self=True)
 
@@ -37,7 +46,7 @@ class Assembly:
         # The largest tensors go first, so that their copies do not add to the peak.
         embedding = head = self._matrix(embedding_of(config, self.shard))
         if self.bits or not config.tied_embeddings:
-            head = attrs.evolve(self, bits=self.bits and 8)._matrix(head_of(config, self.shard))
+            head = attrs.evolve(self, bits=self.bits and HEAD_BITS)._matrix(head_of(config, self.shard))
         layers = tuple(self._layer(index) for index in range(config.num_layers))
         table = self.ops.place(rotations(config.rope, config.head_dim, max_length))
         return Decoder(
@@ -77,8 +86,20 @@ class Assembly:
         return SparseMlp(self._matrix(layout.router), experts)
 
     def _mlp(self, layout: MlpLayout) -> Mlp:
+        packing, down = self.config.packing, layout.down
+        if packing and down.is_cut and (order := input_order(self.weights, packing, down)) is not None:
+            return self._regrouped_mlp(layout, packing, order[cut(down.inputs)])
         gate, up = _alike([self._weight(layout.gate), self._weight(layout.up)])
         return Mlp(self.ops.pack_gated(gate, up, self._bias(layout.gate, layout.up)), self._matrix(layout.down))
+
+    def _regrouped_mlp(self, layout: MlpLayout, packing: Packing, own: Tensor) -> Mlp:
+        """Under act-order a rank takes the inner units that make whole groups of `down`, wherever they lie."""
+        parts = [attrs.evolve(part, outputs=range(part.num_outputs)) for part in (layout.gate, layout.up)]
+        gate, up = _alike([self._weight(part)[own] for part in parts])
+        bias = self._bias(*parts)
+        gate_up = self.ops.pack_gated(gate, up, None if bias is None else bias.view(2, -1)[:, own].flatten())
+        down = unpack(self.weights, packing, layout.down, inputs_sorted=True)
+        return Mlp(gate_up, self.ops.pack(down, self._bias(layout.down)))
 
     def _matrix(self, *parts: Projection) -> Matrix:
         return self.ops.pack(_stack(_alike([self._weight(part) for part in parts])), self._bias(*parts))

@@ -50,6 +50,7 @@ class Packing:
     method: Method
     group_size: int | None  # None is a whole row
     ignored: tuple[str, ...] = ()  # patterns that find the modules it left alone
+    act_order: bool = False
 
     def covers(self, module: str) -> bool:
         """As far as the config tells. The checkpoint's tensors have the last word."""

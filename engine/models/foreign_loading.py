@@ -14,6 +14,7 @@ from creche.engine.models.config import ModelConfig, read_json
 from creche.engine.models.decoder import Activations
 from creche.engine.models.foreign import ATTENTION, ForeignDecoder, PackedLinear
 from creche.engine.models.foreign_config import LINEAR_TYPES, read_settings, refuse
+from creche.engine.models.layout import HEAD_BITS
 from creche.engine.models.weights import MISMATCH
 from creche.engine.options import Options
 from creche.kernels.ops import Batch, Ops
@@ -36,7 +37,7 @@ def load_foreign(
         linear = module.get_submodule(name)
         weight = linear.weight.data if isinstance(linear, torch.nn.Linear) else linear.weight.data.T
         on_read(weight.numel())
-        bits = options.bits and (8 if linear is head else options.bits)
+        bits = options.bits and (HEAD_BITS if linear is head else options.bits)
         bias = None if linear.bias is None else linear.bias.data
         module.set_submodule(
             name, PackedLinear(ops, ops.pack(quantize(weight, bits) if bits else weight, bias))

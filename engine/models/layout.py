@@ -9,6 +9,7 @@ from creche.engine.models.families import FAMILIES, ExpertNames
 from creche.engine.models.sharding import Shard
 
 EMBEDDING = "model.embed_tokens"
+HEAD_BITS = 8  # whenever weights are quantized as they load
 
 
 @attrs.frozen
@@ -25,6 +26,11 @@ class Projection:
     @property
     def size(self) -> int:
         return len(self.outputs) * len(self.inputs)
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether its sums are shared with other ranks."""
+        return len(self.inputs) < self.num_inputs
 
 
 @attrs.frozen

@@ -24,6 +24,7 @@ class _Numbers:
     type: str = "int"
     strategy: str | None = None
     group_size: int | None = None
+    actorder: str | bool | None = None
 
 
 @attrs.frozen
@@ -43,6 +44,7 @@ class _Fields:
     modules_to_not_convert: list[str] | None = None
     checkpoint_format: str | None = None  # GPTQ's layout; it may also be in `format`
     format: str | None = None
+    desc_act: bool | None = None
     lm_head: bool = False
     config_groups: dict[str, _Scheme] = attrs.Factory(dict)  # the rest are compressed-tensors'
     ignore: list[str] | None = None
@@ -82,7 +84,7 @@ def _packing(raw: _Fields) -> Packing:
     ).lower()
     if (known := LAYOUTS.get((method, layout))) is None:
         _refuse(f"{method} in the {layout!r} layout")
-    return Packing(known, group_size, ignored)
+    return Packing(known, group_size, ignored, act_order=bool(raw.desc_act and group_size))
 
 
 def _compressed(raw: _Fields) -> Packing:
@@ -103,7 +105,8 @@ def _compressed(raw: _Fields) -> Packing:
         raise StartupError(
             f"the quantization config's `ignore` has a pattern that is not valid: {error}"
         ) from error
-    return Packing("compressed-tensors", _group_size(weights.group_size or -1), ignored)
+    act_order = weights.actorder in (True, "group", "dynamic")
+    return Packing("compressed-tensors", _group_size(weights.group_size or -1), ignored, act_order)
 
 
 def _group_size(size: int) -> int | None:

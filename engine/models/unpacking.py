@@ -22,23 +22,41 @@ def is_packed(weights: Weights, packing: Packing, projection: Projection) -> boo
     return has_levels or (projection.quantizable and packing.covers(name))
 
 
-def unpack(weights: Weights, packing: Packing, projection: Projection) -> Weight:
-    """The part that this rank holds. Only the words that it lies in are read, unless act-order scatters it."""
+def input_order(weights: Weights, packing: Packing, projection: Projection) -> Tensor | None:
+    """Act-order scatters a group's inputs. This order brings them together again; None if they already are."""
+    name = f"{projection.name}.{'weight_g_idx' if packing.method == 'compressed-tensors' else 'g_idx'}"
+    if not weights.has(name):
+        return None
+    size = _group_size(weights, packing, projection)
+    group_of_input = weights.read_integers(name, projection.num_inputs)
+    groups, order = group_of_input.sort(stable=True)
+    if not groups.equal(torch.arange(len(groups), dtype=groups.dtype) // size):
+        raise StartupError(
+            f"the g_idx of {projection.name} does not put {size} inputs in each group: download it again"
+        )
+    return None if groups.equal(group_of_input) else order.int()
+
+
+def unpack(
+    weights: Weights, packing: Packing, projection: Projection, *, inputs_sorted: bool = False
+) -> Weight:
+    """The part that this rank holds. Only the words that it lies in are read, unless act-order scatters it.
+
+    With `inputs_sorted`, the matrix will be given its inputs in `input_order`, and the part is of those.
+    """
     name, outputs, inputs = projection.name, projection.num_outputs, projection.num_inputs
     if inputs % 8:
         raise StartupError(
             f"{name} has {inputs} inputs, but 4-bit weights need a multiple of 8: use 16-bit ones"
         )
     compressed = packing.method == "compressed-tensors"
-    scales_name = f"{name}.weight_scale" if compressed else f"{name}.scales"
-    size = _group_size(packing, inputs, weights.shape(scales_name)[:: -1 if compressed else 1])
+    scales_name, size = _scales_name(packing, name), _group_size(weights, packing, projection)
     groups, words = -(-inputs // size), -(-outputs // 8)
 
     def read(suffix: str, *shape: int) -> Tensor:
         return weights.read_integers(f"{name}.{suffix}", *shape)
 
-    index = "weight_g_idx" if compressed else "g_idx"
-    order = _order(read(index, inputs), size, name) if weights.has(f"{name}.{index}") else None
+    order = input_order(weights, packing, projection)
     rows, columns = projection.outputs, projection.inputs if order is None else range(inputs)
 
     if compressed:
@@ -57,13 +75,15 @@ def unpack(weights: Weights, packing: Packing, projection: Projection) -> Weight
             levels = _nibbles(read("qweight", inputs // 8, outputs)[cut(columns, 8), cut(rows)].T)
             zeros = _nibbles(read("qzeros", groups, words)).T + int(packing.method == "gptq")
     levels = levels[: len(rows), 0 if packing.method == "awq" else columns.start % 8 :][:, : len(columns)]
+    if order is not None and inputs_sorted:
+        levels, columns, order = levels[:, order[cut(projection.inputs)]], projection.inputs, None
 
     own_size = _own_group_size(size, columns, inputs)
     own_groups = torch.arange(columns.start, columns.stop, own_size) // size
     scales, zeros = (table[cut(rows)][:, own_groups] for table in (scales, zeros))
     levels = in_groups(levels if order is None else levels.index_select(1, order), own_size)
     weight = Quantized(levels, scales.float(), zeros, 4, len(columns), rounds_inputs=False, order=order)
-    if columns != projection.inputs:
+    if columns != projection.inputs:  # every group is scattered over the ranks
         return weight.widen()[:, cut(projection.inputs)]
     return weight.widen() if own_size % 8 else weight
 
@@ -75,10 +95,15 @@ def _own_group_size(size: int, columns: range, inputs: int) -> int:
     return math.gcd(size, columns.start, columns.stop % inputs)
 
 
-def _group_size(packing: Packing, inputs: int, scales_shape: tuple[int, ...]) -> int:
+def _scales_name(packing: Packing, name: str) -> str:
+    return f"{name}.weight_scale" if packing.method == "compressed-tensors" else f"{name}.scales"
+
+
+def _group_size(weights: Weights, packing: Packing, projection: Projection) -> int:
     """The config's, unless this module has a size of its own."""
+    inputs, shape = projection.num_inputs, weights.shape(_scales_name(packing, projection.name))
     size = min(packing.group_size or inputs, inputs)
-    groups = scales_shape[0] if scales_shape else 0
+    groups = shape[-1 if packing.method == "compressed-tensors" else 0] if shape else 0
     return inputs // groups if groups not in (0, -(-inputs // size)) and inputs % (8 * groups) == 0 else size
 
 
@@ -95,11 +120,3 @@ def _awq_columns(words: Tensor) -> Tensor:
     for column in range(8):
         columns[:, column] = turned >> 4 * (column // 2 + column % 2 * 4)
     return columns.bitwise_and_(15).flatten(0, 1)
-
-
-def _order(group_of_input: Tensor, size: int, name: str) -> Tensor | None:
-    """Act-order scatters a group's inputs. Sorting by group brings them together again."""
-    groups, order = group_of_input.sort(stable=True)
-    if not groups.equal(torch.arange(len(groups), dtype=groups.dtype) // size):
-        raise StartupError(f"the g_idx of {name} does not put {size} inputs in each group: download it again")
-    return None if groups.equal(group_of_input) else order.int()

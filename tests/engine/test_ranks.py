@@ -13,7 +13,7 @@ import trio
 
 import creche
 from creche import Sampling, events
-from creche.engine.device import gpus
+from creche.engine.device import gpus, links
 from creche.engine.startup import assemble, open_parts
 from creche.fuzz.spawn import is_alive
 from support import MODEL
@@ -146,3 +146,13 @@ async def test_a_model_on_its_own_code_cannot_be_split(tmp_path):
     with pytest.raises(creche.StartupError, match="needs --tensor-parallel-size 1"):
         async with creche.open_engine(save_tiny(tmp_path, "gemma2"), tensor_parallel_size=2):
             pass
+
+
+def test_a_link_drops_a_stranger_and_admits_who_knows_the_secret():
+    with links.listen(links.LOOPBACK) as door:
+        address = links.LOOPBACK, links.port_of(door)
+        with links.dial(*address, "wrong") as stranger, links.dial(*address, "right") as friend:
+            with links.admit(door, "right", 5) as admitted:
+                assert (admitted.getpeername(), stranger.recv(1)) == (friend.getsockname(), b"")
+            with pytest.raises(TimeoutError):
+                links.admit(door, "right", 0.01)

@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,6 +17,7 @@ from support.simulated import until
 
 pytestmark = pytest.mark.model
 
+FIXTURE = Path(__file__).parents[1] / "fixtures/quantized/awq-qwen2"
 NODE = {"num_cpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
 
 
@@ -79,9 +81,9 @@ async def test_a_stream_outlives_a_frozen_rank_and_the_replacement_of_a_node(tin
 
 
 @isolated
-async def test_a_cluster_that_is_not_there_is_an_error_in_bounded_time(tiny_llama, monkeypatch):
+async def test_a_cluster_that_is_not_there_is_an_error_in_bounded_time(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
     with trio.fail_after(60), pytest.raises(creche.StartupError, match=r"RAY_ADDRESS|127\.0\.0\.1:1"):
-        async with creche.open_engine(tiny_llama, worker_use_ray=True, placement_timeout=1):
+        async with creche.open_engine(FIXTURE, worker_use_ray=True, placement_timeout=1):
             pass
     assert not psutil.Process().children()

@@ -12,8 +12,6 @@ from creche.fuzz import Faults, SimulatedHardware, open_simulated_engine
 from creche.nursery import open_plain_nursery
 from support.simulated import until
 
-pytestmark = pytest.mark.usefixtures("autojump_clock")
-
 
 @asynccontextmanager
 async def queue_of(*prompts, hardware=None, max_tokens=100, **options):
@@ -40,13 +38,14 @@ def reasons(engine):
         (["a" * 900, "a" * 900 + "b"], {}, [None, "prefix"]),
     ],
 )
-async def test_the_queue_says_what_holds_it_up(prompts, settings, expected):
+async def test_the_queue_says_what_holds_it_up(autojump_clock, prompts, settings, expected):
     async with queue_of(*prompts, **settings) as engine:
         await until(lambda: reasons(engine) == expected, patience_s=2)
-        await until(lambda: reasons(engine) in ([], [None]))
+        await trio.sleep(60)
+        assert reasons(engine) == []
 
 
-async def test_a_pause_and_a_restart_are_reasons():
+async def test_a_pause_and_a_restart_are_reasons(autojump_clock):
     faults = Faults()
     async with queue_of("a", hardware=SimulatedHardware(start_ticks=100), wrap=faults) as engine:
         await engine.pause("keep")
@@ -57,7 +56,7 @@ async def test_a_pause_and_a_restart_are_reasons():
         await until(lambda: reasons(engine) == ["worker"], patience_s=1)
 
 
-async def test_a_reader_and_a_grammar_are_reasons():
+async def test_a_reader_and_a_grammar_are_reasons(autojump_clock):
     async with open_simulated_engine() as engine:
         async with engine.stream("a", Sampling(max_tokens=999, ignore_eos=True)):
             await until(lambda: reasons(engine) == ["reader"])
@@ -65,7 +64,7 @@ async def test_a_reader_and_a_grammar_are_reasons():
             await until(lambda: reasons(engine) == ["grammar"], patience_s=1)
 
 
-async def test_the_map_of_the_pool_adds_up_to_its_counts():
+async def test_the_map_of_the_pool_adds_up_to_its_counts(autojump_clock):
     async with queue_of("a" * 100, hardware=SimulatedHardware(50), max_tokens=600) as engine:
         await engine.generate("b" * 70, Sampling(max_tokens=1))
         counts, parts = engine.status().blocks, engine.pool_map(8)

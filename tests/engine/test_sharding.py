@@ -14,8 +14,10 @@ from hypothesis import strategies as st
 
 import creche
 from creche.engine.device.sizing import size_up
+from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.models.config import ModelConfig, Packing, Rope
 from creche.engine.models.sharding import shards_of
+from creche.kernels.cpu.packing import Format
 from creche.kernels.ops import Matrix
 from support import MODEL
 from support.checkpoints import load, save_tiny, score
@@ -149,3 +151,13 @@ def test_a_ranks_weights_shrink_in_proportion(tiny_mixtral, tiny_awq_llama, size
         for rank, part in enumerate(parts):
             planned = size_up(whole.decoder.config, part.options, rank=rank).weight_bytes
             assert 1 <= held(part) / planned < slack
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_act_order_keeps_its_mlps_in_4_bits_and_its_memory_is_foreseen(size):
+    part = load(FIXTURES / "gptq-act-order-llama", tensor_parallel_size=size)
+    (layer,) = part.decoder.layers
+    assert {matrix.format for matrix in matrices_in((layer.qkv, layer.mlp))} == {Format.NIBBLES}
+    config = find_checkpoint(str(FIXTURES / "gptq-act-order-llama"), part.options).config
+    held = sum(matrix.data.nbytes for matrix in matrices_in(part.decoder))
+    assert 1 <= held / size_up(config, part.options).weight_bytes < 1.15

@@ -242,3 +242,16 @@ async def test_steps_grow_back_quickly_once_a_hanging_request_has_left(autojump_
         for number in range(5):
             await gather(partial(batch_s, "b"), partial(attempt, engine, f"!{number}", timeout=30))
         assert await batch_s("c") < 1.2 * before_s
+
+
+async def test_a_group_that_can_never_be_placed_again_uses_up_the_restarts(autojump_clock):
+    faults, hardware = Faults(), SimulatedHardware()
+    async with open_simulated_engine(
+        hardware, wrap=faults, worker_use_ray=True, placement_timeout=600
+    ) as engine:
+        hardware.start_ticks = 600 * 1024
+        for _ in range(100):
+            faults.fail_next_start()
+        faults.kill_worker()
+        with trio.fail_after(12 * 600):
+            assert await attempt(engine, "waiting") is creche.EngineStoppedError

@@ -5,7 +5,9 @@ import torch
 
 from creche.engine.models.config import Rope
 from creche.engine.models.rope import rotations
+from creche.engine.requests.sampling import MAX_LOGPROBS
 from creche.kernels.gpu import ops as gpu
+from creche.kernels.gpu.ops import MAX_TOP
 from creche.kernels.gpu.tiles import Chip
 from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts
 from creche.kernels.quantized import Quantized
@@ -257,3 +259,7 @@ def test_scores_are_the_log_sum_exp_the_rank_and_the_likeliest():
     torch.testing.assert_close(out[0, :9].cpu(), expected)
     assert not out[1].any()
     torch.testing.assert_close(torch.tensor(ops.log_normalizers(give(ops, logits))), logits.logsumexp(1))
+
+
+def test_the_device_has_room_for_every_logprob_that_a_request_may_ask_for():
+    assert MAX_TOP >= MAX_LOGPROBS

@@ -173,7 +173,7 @@ async def test_4_an_urgent_request_starts_at_once_and_its_victims_lose_nothing(t
     with serving(line) as server:
         async with client_of(server) as client:
             crowd = [
-                partial(answer, client, COMPLETIONS, prompt=f"Story {n}", max_tokens=400, logprobs=1)
+                partial(answer, client, COMPLETIONS, prompt=f"Story {n}", max_tokens=200, logprobs=1)
                 for n in range(15)
             ]
             undisturbed = await gather(*crowd)
@@ -193,7 +193,7 @@ async def test_4_through_the_python_api(tiny_llama):
     async with creche.open_engine(
         tiny_llama, tensor_parallel_size=2, enable_chunked_prefill=False, **options
     ) as engine:
-        sampling, seen = Sampling(max_tokens=200, seed=1, ignore_eos=True, logprobs=1), []
+        sampling, seen = Sampling(max_tokens=100, seed=1, ignore_eos=True, logprobs=1), []
         crowd = [partial(engine.generate, f"Story {n}", sampling) for n in range(15)]
         undisturbed = await gather(*crowd)
         with engine.observe(seen.append):

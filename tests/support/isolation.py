@@ -15,6 +15,7 @@ CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
 # With or without a namespace, Ray must take loopback for its address and report to nobody.
 ENVIRONMENT = {
     "CRECHE_TEST_ISOLATED": "1",
+    "RAY_health_check_period_ms": "1000",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }

@@ -35,7 +35,7 @@ class Summary:
 def open_http(url: str, api_key: str | None) -> httpx.AsyncClient:
     return httpx.AsyncClient(
         base_url=(url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"),
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else None,
         timeout=httpx.Timeout(READ_TIMEOUT_S, connect=10),
         limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         trust_env=False,  # a proxy would be measured along with the server

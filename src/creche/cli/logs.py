@@ -26,8 +26,8 @@ def start_logging(log_format: str) -> None:
     if log_format == "json":
         handler.setFormatter(JsonFormatter())
         logging.captureWarnings(True)
-        logging.getLogger().addHandler(handler)  # so that libraries' warnings are JSON too
+        logging.getLogger("py.warnings").addHandler(handler)
     else:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-        logging.getLogger("creche").addHandler(handler)
+    logging.getLogger("creche").addHandler(handler)
     logging.getLogger("creche").setLevel(logging.INFO)
