@@ -14,6 +14,8 @@ from creche.cli import main
 from creche.fuzz import SimulatedHardware
 from support.servers import metric, simulated_server
 
+pytestmark = pytest.mark.slow
+
 
 async def test_every_preset_sends_what_it_says(monkeypatch, tmp_path):
     monkeypatch.setattr(presets, "TOKEN_IDS", range(256))

@@ -36,6 +36,7 @@ def test_flags_take_the_spellings_of_vllm():
         ("{model} --port 0 --dtype int3", "--dtype must be one of"),
     ],
 )
+@pytest.mark.slow
 def test_a_server_that_cannot_start_says_why_in_one_line(tiny_llama, args, message):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         args = args.format(model=tiny_llama, busy=busy.getsockname()[1]).split()

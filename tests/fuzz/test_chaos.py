@@ -12,6 +12,8 @@ from creche.fuzz.vitals import Vitals
 from support import MODEL
 from support.servers import CRECHE, simulated_server
 
+pytestmark = pytest.mark.slow
+
 
 async def verdicts():
     async with simulated_server(

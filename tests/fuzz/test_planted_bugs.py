@@ -23,6 +23,8 @@ from creche.fuzz.campaign import Case, run_case
 from creche.http.metrics import Metrics
 from creche.nursery import Mailbox
 
+pytestmark = pytest.mark.slow
+
 BUGS = {}
 
 

@@ -30,6 +30,7 @@ def test_the_seed_decides_the_order_of_tasks():
     assert len({run_seeded(race, seed) for seed in range(5)}) == 5
 
 
+@pytest.mark.slow
 def test_a_seed_gives_one_trace_in_any_process():
     script = (
         "import sys; from creche.fuzz.campaign import *\n"
@@ -44,6 +45,7 @@ def test_a_seed_gives_one_trace_in_any_process():
     assert len(set(outputs[0].split())) == 12
 
 
+@pytest.mark.slow
 def test_fixed_seeds_are_clean_and_reach_every_rare_situation():
     done = subprocess.run([*CRECHE, "fuzz", "--seeds", "300"], capture_output=True, text=True)
     print(done.stdout)
@@ -51,6 +53,7 @@ def test_fixed_seeds_are_clean_and_reach_every_rare_situation():
     assert "never" not in done.stdout
 
 
+@pytest.mark.slow
 def test_cancelling_at_every_checkpoint_is_clean():
     tally = run_case(Case(1, small=True))
     assert tally.failure is None and tally.num_runs > 100
@@ -69,5 +72,6 @@ def test_the_example_for_embedders_passes():
     assert subprocess.run([sys.executable, example], capture_output=True, text=True).stdout == "Passed.\n"
 
 
+@pytest.mark.slow
 def test_the_engine_does_not_depend_on_its_assertions():
     subprocess.run([sys.executable, "-O", "-m", "creche", "fuzz", "--seeds", "5", "--jobs", "1"], check=True)

@@ -59,6 +59,7 @@ async def test_a_hang_up_is_seen_with_no_help_from_a_step(moment, streamed, trai
     assert sum(isinstance(event, events.Stepped) for event in seen) <= 2
 
 
+@pytest.mark.slow
 async def test_500_hang_ups_leak_no_block_task_or_descriptor(caplog):
     rng = random.Random(0)
 

@@ -30,6 +30,7 @@ async def chat(server, **body):
     return fold_chat([whole.json()])
 
 
+@pytest.mark.slow
 async def test_auto_tools_and_reasoning_are_split_from_what_the_model_writes():
     call = '<tool_call>{"name": "lamp", "arguments": {"on": true}}</tool_call>'
     script = {"tools": TOOLS, "guided_choice": [f"<think>dark</think>Ok.{call}{call}"]}
@@ -148,6 +149,7 @@ FIELD = st.sampled_from(sorted(VALID)).flatmap(
 
 @settings(max_examples=40)
 @given(st.lists(st.lists(FIELD, max_size=4).map(dict), min_size=12, max_size=12))
+@pytest.mark.slow
 def test_no_body_valid_or_nearly_so_gets_a_500(changes):
     async def run():
         http = {"tool_call_parser": "mistral", "reasoning_parser": "qwen3"}

@@ -7,7 +7,9 @@ from creche.kernels.cpu import library
 from creche.kernels.cpu.ops import NativeOps
 
 
-@pytest.fixture(scope="session", params=[*library.usable_libraries(), "avx512-shape"])
+@pytest.fixture(
+    scope="session", params=[*library.usable_libraries(), pytest.param("avx512-shape", marks=pytest.mark.slow)]
+)
 def build(request, tmp_path_factory):
     """Each build that this machine runs, and AVX-512's tiles and bf16 products compiled for any machine."""
     path = library.usable_libraries().get(request.param)
