@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterable
 
 import attrs
 
-from creche.fuzz.incidents import INCIDENTS
+from creche.fuzz.incidents import SCENARIOS
 from creche.fuzz.journal import Violation
 from creche.fuzz.scenario import Scenario, generate
 from creche.fuzz.world import run_scenario
@@ -30,7 +30,7 @@ class Case:
 
     def scenario(self) -> Scenario:
         scenario = (
-            INCIDENTS[self.incident](self.seed) if self.incident else generate(self.seed, small=self.small)
+            SCENARIOS[self.incident](self.seed) if self.incident else generate(self.seed, small=self.small)
         )
         if self.only is not None:
             scenario = scenario.only(self.only)

@@ -1,4 +1,4 @@
-"""Five failures reported against vLLM, as scenarios. The seed varies their timing."""
+"""Five failures reported against vLLM, as scenarios, and one of our own. The seed varies their timing."""
 
 import random
 from collections.abc import Callable
@@ -68,7 +68,16 @@ def json_mode(seed: int) -> Scenario:
     return Scenario(seed, {"num_scheduler_steps": 8}, HARDWARE, tuple(clients), ())
 
 
+def freezes(seed: int) -> Scenario:
+    """The worker freezes again and again under steady traffic, for no reason that a smaller step would cure."""
+    rng = random.Random(seed)
+    clients = tuple(_client(rng, f"c{i}", 100 * i, 20, 100, over_http=False) for i in range(120))
+    events = tuple(Event(f"e{i}", 1500 * i + rng.randrange(200, 700), "freeze") for i in range(8))
+    return Scenario(seed, {"step_timeout": 0.5, "max_restarts": 100}, HARDWARE, clients, events)
+
+
 INCIDENTS: dict[str, Callable[[int], Scenario]] = {
     make.__name__.replace("_", "-"): make
     for make in (cancel_under_load, cancel_with_cache, zombies, priority, json_mode)
 }
+SCENARIOS = INCIDENTS | {"freezes": freezes}

@@ -27,6 +27,8 @@ from creche.engine.scheduling.planner import Planner
 from creche.engine.scheduling.residency import Residency, Scope, Ticket
 from creche.fuzz.journal import Journal
 
+MAX_CRAMPED_STEPS = 200
+
 
 class Monitor:
     def __init__(
@@ -41,6 +43,8 @@ class Monitor:
         self._waiting: dict[int, Residency] = {}
         self._in_flight: deque[tuple[Step | Copy, list[Lease]]] = deque()
         self._num_withdrawn = 0  # steps in flight at the last withdrawal, and not yet answered
+        self._num_cramped = 0  # steps in a row that were limited to fewer tokens than there are residents
+        self._may_lack_memory = False
         self._real = {name: getattr(planner, name) for name in ("join", "leave", "plan", "apply", "fail")}
         for name in self._real:
             setattr(planner, name, getattr(self, name))
@@ -81,6 +85,7 @@ class Monitor:
         for command in commands:
             if isinstance(command, Step):
                 self._check_step(command, cancelled)
+                self._check_recovery()
             elif isinstance(command, Copy):
                 self._in_flight.append((command, []))
             elif isinstance(command, Compile):
@@ -116,6 +121,7 @@ class Monitor:
         if any(isinstance(command, Copy) for command, _ in self._in_flight):
             self._journal.reach("the worker died during a swap")
         self._in_flight.clear()
+        self._may_lack_memory |= fault.kind != "timeout"
         self._num_withdrawn = 0
         self._real["fail"](fault)
 
@@ -141,6 +147,12 @@ class Monitor:
         too_deep = sum([isinstance(sent, Step) for sent, _ in self._in_flight]) > self._options.depth
         if too_large or too_deep or len(step.rows) > self._options.max_num_seqs:
             self._journal.violate("a limit on steps was exceeded", repr(step))
+
+    def _check_recovery(self) -> None:
+        limit = self._planner._triage.limit.num_tokens
+        self._num_cramped = self._num_cramped + 1 if limit < len(self._planner.roster.residents) else 0
+        if self._num_cramped > MAX_CRAMPED_STEPS and not self._may_lack_memory:
+            self._journal.violate("steps stayed small with nothing to fear", f"at most {limit} tokens")
 
     def _check_admissions(self) -> None:
         """Nobody is overtaken by a request ranked after it, except while it waits for a shared prefix."""

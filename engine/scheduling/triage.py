@@ -39,7 +39,11 @@ class _Suspicion:
 
 
 class StepLimit:
-    """The most tokens in a step. It falls at once and grows back by doubling, more slowly after each fall."""
+    """The most tokens in a step. It falls at once and grows back by doubling.
+
+    It grows more slowly after each fall that looks like a ceiling: memory ran out, or no step as large had
+    passed since the fall before. Other failures may be chance, and must not add up.
+    """
 
     def __init__(self, options: Options) -> None:
         self._ceiling = options.max_num_batched_tokens
@@ -49,12 +53,13 @@ class StepLimit:
     def restore(self) -> None:
         self.num_tokens = self._ceiling
         self._patience = 0  # full steps that must pass before each doubling
-        self._num_passed = self._num_calm = 0
+        self._num_passed = self._num_calm = self._largest_passed = 0
 
-    def shrink(self, num_tokens: int) -> None:
+    def shrink(self, num_tokens: int, *, lacked_memory: bool) -> None:
+        is_ceiling = lacked_memory or num_tokens > self._largest_passed
         self.num_tokens = max(min(num_tokens, self.num_tokens) // SHRINK_BY, 1)
-        self._patience = min(self._patience * 8, CALM_STEPS) or 1
-        self._num_passed = self._num_calm = 0
+        self._patience = max(min(self._patience * 8, CALM_STEPS), 1) if is_ceiling else 1
+        self._num_passed = self._num_calm = self._largest_passed = 0
 
     def relent(self) -> None:
         """Grow back at the first pace: the cause of the falls may have gone."""
@@ -64,7 +69,10 @@ class StepLimit:
         self._num_calm += 1
         if self._num_calm > CALM_STEPS:
             self.relent()
-        if num_tokens >= self.num_tokens and duration_s < self._safe_s:
+        if duration_s >= self._safe_s:
+            return
+        self._largest_passed = max(self._largest_passed, num_tokens)
+        if num_tokens >= self.num_tokens:
             self._num_passed += 1
             if self._num_passed >= self._patience:
                 self.num_tokens, self._num_passed = min(2 * self.num_tokens, self._ceiling), 0
@@ -98,7 +106,7 @@ class Triage:
             suspicion.num_failures += 1
             suspicion.num_failures_alone += alone and num_tokens == 1
         if not alone and num_tokens > 1 and (repeated or fault.kind != "crash"):
-            self.limit.shrink(num_tokens)
+            self.limit.shrink(num_tokens, lacked_memory=fault.kind == "out of memory")
         shapes = tuple((ticket.request_id, row.start, row.stop) for ticket, row in rows)
         return DeviceFailed(fault.kind, fault.detail, shapes, diagnosing=repeated)
 

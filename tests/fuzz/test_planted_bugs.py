@@ -18,8 +18,9 @@ from creche.engine.scheduling.loop import StepLoop
 from creche.engine.scheduling.planner import Planner
 from creche.engine.scheduling.residency import Residency
 from creche.engine.scheduling.swap import SwapSpace
-from creche.engine.scheduling.triage import Triage
+from creche.engine.scheduling.triage import StepLimit, Triage
 from creche.fuzz.campaign import Case, run_case
+from creche.fuzz.world import run_scenario
 from creche.http.metrics import Metrics
 from creche.nursery import Mailbox
 
@@ -192,3 +193,10 @@ def test_cancelling_at_every_checkpoint_catches_a_race(monkeypatch):
     case, _ = next(filter(None, failures))
     assert case.cancel is not None
     assert CliRunner().invoke(main, shlex.split(case.command())[1:]).exit_code == 1
+
+
+def test_freezes_that_slow_every_later_step_are_caught(monkeypatch):
+    assert not any(run_case(Case(seed, "freezes")).failure for seed in range(2))
+    shrink = StepLimit.shrink
+    monkeypatch.setattr(StepLimit, "shrink", lambda self, size, **_: shrink(self, size, lacked_memory=True))
+    assert "steps stayed small" in run_scenario(Case(0, "freezes").scenario()).violation.rule

@@ -9,7 +9,7 @@ import click
 from rich.console import Console
 
 from creche.engine.device.resources import available_cores
-from creche.fuzz.incidents import INCIDENTS
+from creche.fuzz.incidents import SCENARIOS
 
 if TYPE_CHECKING:
     from creche.fuzz.campaign import Case, Tally
@@ -20,9 +20,7 @@ if TYPE_CHECKING:
 @click.option("--time", "time_s", type=click.FloatRange(0, min_open=True), help="Stop after this many seconds.")
 @click.option("--start", type=int, default=0, show_default=True, help="The first seed.")
 @click.option("--jobs", type=click.IntRange(1, 1024), help="Processes to use.  [default: one per core]")
-@click.option(
-    "--scenario", type=click.Choice(list(INCIDENTS)), help="Run this incident instead of the random mix."
-)
+@click.option("--scenario", type=click.Choice(list(SCENARIOS)), help="Run this one instead of the random mix.")
 @click.option(
     "--checkpoints", is_flag=True, help="Cancel small scenarios at each of their checkpoints in turn."
 )
