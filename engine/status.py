@@ -67,12 +67,11 @@ def describe_requests(
             return "reader"
         if not device_is_up:
             return "worker"
-        holdups = [planner.roster.holdups.get(ticket) for ticket in life.tickets]
-        if state(life) == "running":  # it waits only if none of its choices can go on
-            holdups = [holdup for ticket, holdup in zip(life.tickets, holdups, strict=True) if ticket in held]
-            return holdups[0] if all(holdups) else None
+        holdup = next(filter(None, map(planner.roster.holdups.get, life.tickets)), None)
+        if holdup or state(life) == "running":  # one choice may wait while its siblings run
+            return holdup
         is_behind = stuck_at is not None and all(stuck_at < ticket.rank for ticket in life.tickets)
-        return next(filter(None, holdups), "turn" if is_behind else "step")
+        return "turn" if is_behind else "step"
 
     return tuple(
         RequestStatus(

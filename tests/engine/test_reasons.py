@@ -72,3 +72,10 @@ async def test_the_map_of_the_pool_adds_up_to_its_counts(autojump_clock):
         for name in "free", "cached", "held":
             assert sum(getattr(part, name) for part in parts) == getattr(counts, name)
         assert engine.pool_map()[0].held == engine.pool_map()[-1].free == 1
+
+
+async def test_a_running_request_gives_the_reason_of_a_choice_that_waits(autojump_clock):
+    sampling = Sampling(n=2, max_tokens=99, ignore_eos=True)
+    async with open_simulated_engine(max_num_seqs=1) as engine, engine.stream("a", sampling) as stream:
+        await anext(stream)
+        assert [(r.state, r.waiting_for) for r in engine.status().requests] == [("running", "slot")]
