@@ -45,6 +45,7 @@ async def crowd(nursery, engine, size, count=3000):
 @pytest.mark.parametrize("depth", [1, 2, 8])
 @pytest.mark.parametrize("caching", [True, False])
 @pytest.mark.parametrize("chunked", [True, False])
+@pytest.mark.slow
 async def test_a_small_pool_changes_no_answer(autojump_clock, mode, depth, caching, chunked):
     prompts, sampling = ["shared " * 5 + str(i) for i in range(8)], tokens(164, logprobs=1, prompt_logprobs=1)
     async with open_simulated_engine() as engine:

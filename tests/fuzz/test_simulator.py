@@ -60,6 +60,7 @@ def test_cancelling_at_every_checkpoint_is_clean():
 
 
 @pytest.mark.parametrize("incident", INCIDENTS)
+@pytest.mark.slow
 def test_an_incident_cannot_happen(incident):
     for seed in range(3):
         tally = run_case(Case(seed, incident))
