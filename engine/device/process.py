@@ -8,7 +8,7 @@ cannot be shared that way, so there the loader only imports, and each worker rea
 import logging
 import secrets
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -117,12 +117,18 @@ class Workers:
         if len(workers) > 1:
             meeting = await join(0)
         loads = (await _for_each(workers, load)).values()
-        begin = self._begin = self._begin or wire.Begin(
-            min(loaded.num_blocks for loaded in loads), min(loaded.num_host_blocks for loaded in loads)
-        )
-        self._load = attrs.evolve(self._load, num_blocks=begin.num_blocks)
+        begin = self._begin or self._agree_on_pool(loads)
         infos: dict[int, DeviceInfo] = await _for_each(workers, lambda rank: workers[rank].ask(begin))
         return attrs.evolve(infos[0], pids=tuple(infos[rank].pids[0] for rank in self._ranks))
+
+    def _agree_on_pool(self, loads: Collection[wire.Loaded]) -> wire.Begin:
+        num_blocks = min(loaded.num_blocks for loaded in loads)
+        if any(loaded.num_blocks > num_blocks for loaded in loads):
+            num_tokens = num_blocks * self._load.options.block_size
+            log.info("The pool holds %s tokens, which is what the fullest rank has room for", f"{num_tokens:,}")
+        self._load = attrs.evolve(self._load, num_blocks=num_blocks)
+        self._begin = wire.Begin(num_blocks, min(loaded.num_host_blocks for loaded in loads))
+        return self._begin
 
     async def _reap(self, rank: int) -> str:
         """Say how the worker ended, once it is dead. If its loader cannot tell, that goes too."""
