@@ -17,7 +17,7 @@ test: $(INSTALLED)
 	$(VENV)/bin/python -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
 quick:
-	$(MAKE) test ARGS='-m "not (model or triton or slow)"'
+	$(MAKE) test ARGS='-m "not (model or triton or slow)" tests/nursery tests/engine tests/http'
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .
