@@ -53,22 +53,22 @@ def describe_requests(
     )
     stuck_at = next(stuck, None)  # admission stops at the first that does not fit
 
-    def state(life: Life) -> str:
+    def state_of(life: Life) -> str:
         if any(ticket in held for ticket in life.tickets):
             return "running"
         if life.outbox.full:
             return "stalled"
         return "swapped" if any(ticket.swapped for ticket in life.tickets) else "waiting"
 
-    def waiting_for(life: Life) -> str | None:
+    def waiting_for(life: Life, state: str) -> str | None:
         if planner.frozen or (paused and not life.begun):
             return "resume"
-        if state(life) == "stalled":
+        if state == "stalled":
             return "reader"
         if not device_is_up:
             return "worker"
         holdup = next(filter(None, map(planner.roster.holdups.get, life.tickets)), None)
-        if holdup or state(life) == "running":  # one choice may wait while its siblings run
+        if holdup or state == "running":  # one choice may wait while its siblings run
             return holdup
         is_behind = stuck_at is not None and all(stuck_at < ticket.rank for ticket in life.tickets)
         return "turn" if is_behind else "step"
@@ -76,14 +76,14 @@ def describe_requests(
     return tuple(
         RequestStatus(
             id=life.request.id,
-            state=state(life),
+            state=(state := state_of(life)),
             priority=life.request.priority,
             age_s=trio.current_time() - life.request.arrival,
             num_prompt_tokens=life.request.num_prompt_tokens,
             num_output_tokens=life.num_output_tokens,
             num_blocks=sum(held.get(ticket, 0) for ticket in life.tickets),
             num_preemptions=life.num_preemptions,
-            waiting_for=waiting_for(life),
+            waiting_for=waiting_for(life, state),
         )
         for life in lives
     )

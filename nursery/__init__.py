@@ -4,7 +4,7 @@ from creche.nursery.brood import Brood
 from creche.nursery.gate import Gate
 from creche.nursery.mailbox import Mailbox, MailboxFullError
 from creche.nursery.restarts import Restarts
-from creche.nursery.supervisor import Started, Supervisor, open_plain_nursery, open_supervisor
+from creche.nursery.supervisor import Started, Supervisor, first_error, open_plain_nursery, open_supervisor
 from creche.nursery.tree import TaskNode
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Started",
     "Supervisor",
     "TaskNode",
+    "first_error",
     "open_plain_nursery",
     "open_supervisor",
 ]

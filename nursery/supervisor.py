@@ -5,8 +5,8 @@ the supervisor stops them all and reports the failure through `Supervisor.wait_f
 """
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Protocol
 
 import attrs
@@ -122,6 +122,15 @@ async def open_plain_nursery() -> AsyncIterator[trio.Nursery]:
     except BaseExceptionGroup as group:
         error = group.exceptions[0] if len(group.exceptions) == 1 else group
     raise error  # outside the handler, so that the group does not become its context
+
+
+@contextmanager
+def first_error() -> Iterator[None]:
+    """Around a nursery whose tasks tend to fail together, where the first to do so says why."""
+    try:
+        yield
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
 
 
 def _only(error: BaseException) -> BaseException:

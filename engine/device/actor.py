@@ -21,7 +21,7 @@ from creche.engine.device.protocol import (
 )
 from creche.engine.events import DeviceFailed, Event, SuspectLeft
 from creche.engine.options import Options
-from creche.nursery import Mailbox, Restarts, Started
+from creche.nursery import Mailbox, Restarts, Started, first_error
 
 MAX_DIAGNOSIS_RESTARTS = 64
 COMPILE_ALLOWANCE_S = 60.0  # far more than the sandbox has already allowed the same grammar
@@ -111,12 +111,11 @@ class DeviceActor:
         self.reports.post(DeviceUp(commands))
         self.is_up = True
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(_forward, commands, device, watchdog, name="commands")
-                while True:
-                    self.reports.post(await watchdog.receive(device))
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
+            with first_error():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(_forward, commands, device, watchdog, name="commands")
+                    while True:
+                        self.reports.post(await watchdog.receive(device))
         finally:
             self.is_up = False
 

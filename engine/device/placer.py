@@ -74,25 +74,27 @@ class Placer:
 
     def place(self, ranks: Sequence[int]) -> tuple[wire.Seat, ...]:
         """Ray moves a lost node's part of the placement group, so a new actor starts wherever there is room."""
-        ray, deadline = self._ray, time.monotonic() + self._connect.timeout_s
-        launches, seats = {rank: self._launch(rank) for rank in ranks}, []
-        for rank in ranks:
-            while True:
-                try:
-                    seat = ray.get(launches[rank], timeout=max(deadline - time.monotonic(), 0.01))
-                    break
-                except ray.exceptions.GetTimeoutError:
-                    raise StartupError(self._shortage()) from None
-                except ray.exceptions.RayError as error:  # such as a node that Ray had not yet missed
-                    if time.monotonic() > deadline:
-                        reason = str(error).strip().splitlines()[-1]
-                        raise StartupError(f"Ray could not start rank {rank}: {reason}") from error
-                    time.sleep(RETRY_S)
-                    launches[rank] = self._launch(rank)
-            if isinstance(seat, wire.Refused):
-                raise StartupError(seat.reason)
-            seats.append(seat)
-        return tuple(seats)
+        deadline = time.monotonic() + self._connect.timeout_s
+        launches = {rank: self._launch(rank) for rank in ranks}
+        return tuple(self._wait_for_seat(rank, launch, deadline) for rank, launch in launches.items())
+
+    def _wait_for_seat(self, rank: int, launch: Any, deadline: float) -> wire.Seat:
+        ray = self._ray
+        while True:
+            try:
+                seat: wire.Seat | wire.Refused = ray.get(launch, timeout=max(deadline - time.monotonic(), 0.01))
+                break
+            except ray.exceptions.GetTimeoutError:
+                raise StartupError(self._shortage()) from None
+            except ray.exceptions.RayError as error:  # such as a node that Ray had not yet missed
+                if time.monotonic() > deadline:
+                    reason = str(error).strip().splitlines()[-1]
+                    raise StartupError(f"Ray could not start rank {rank}: {reason}") from error
+                time.sleep(RETRY_S)
+                launch = self._launch(rank)
+        if isinstance(seat, wire.Refused):
+            raise StartupError(seat.reason)
+        return seat
 
     def _launch(self, rank: int) -> Any:
         ray = self._ray

@@ -8,8 +8,8 @@ cannot be shared that way, so there the loader only imports, and each worker rea
 import logging
 import secrets
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import attrs
@@ -20,6 +20,7 @@ from creche.engine.device.children import EXIT_TIMEOUT_S, Channel, ClosedError, 
 from creche.engine.device.launchers import Launcher, Loader
 from creche.engine.device.protocol import Answer, Command, Device, DeviceInfo, DeviceLostError
 from creche.engine.errors import StartupError
+from creche.nursery import first_error
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class Workers:
             for rank in self._ranks:
                 workers[rank] = await self._loaders[rank].fork()
             info = await self._introduce(workers)
-            with _first_error():
+            with first_error():
                 async with trio.open_nursery() as nursery:
                     for rank in self._ranks[1:]:
                         nursery.start_soon(_watch, workers[rank], name=f"rank {rank}")
@@ -176,17 +177,8 @@ async def _for_each(ranks: Iterable[int], call: Callable[[int], Awaitable[T]]) -
     async def run(rank: int) -> None:
         results[rank] = await call(rank)
 
-    with _first_error():
+    with first_error():
         async with trio.open_nursery() as nursery:
             for rank in ranks:
                 nursery.start_soon(run, rank)
     return results
-
-
-@contextmanager
-def _first_error() -> Iterator[None]:
-    """Ranks tend to fail together, and the first to do so says why."""
-    try:
-        yield
-    except ExceptionGroup as group:
-        raise group.exceptions[0] from None

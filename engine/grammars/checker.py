@@ -51,8 +51,7 @@ class Checker:
                 async with self._talking:
                     await (await self._ensure_sandbox()).send(wire.FORK, attach=theirs)
             with trio.fail_after(COMPILE_TIMEOUT_S):
-                await channel.send(wire.encode(source))
-                verdict: Verdict = await channel.receive()
+                verdict: Verdict = await channel.ask(source)
                 return verdict
         except trio.TooSlowError:
             return Verdict(problem=f"it takes over {COMPILE_TIMEOUT_S:g} s to compile; simplify it")

@@ -27,8 +27,7 @@ def main() -> None:
     engine = wire.BlockingChannel(int(sys.argv[-1]))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # forks need no waiting for
     with suppress(EOFError, ConnectionError):
-        (vocabulary,) = engine.receive(wait=True)
-        assert isinstance(vocabulary, Vocabulary)
+        vocabulary = engine.expect(Vocabulary)
         try:
             tokens = vocabulary.load()
         except (OSError, ValueError) as error:
@@ -51,8 +50,7 @@ def _try_one(engine: wire.BlockingChannel, tokens: LLTokenizer) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY_BYTES,) * 2)
-    (source,) = engine.receive(wait=True)
-    assert isinstance(source, Source)
+    source = engine.expect(Source)
 
     def answer() -> None:
         try:
