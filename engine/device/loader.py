@@ -113,7 +113,3 @@ def _be_worker(fd: int, loader_pid: int, start: Start) -> NoReturn:
 def _die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-if __name__ == "__main__":
-    main()

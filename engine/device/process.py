@@ -24,7 +24,7 @@ from creche.nursery import first_error
 
 log = logging.getLogger(__name__)
 
-LOADER_COMMAND = python_module("device.loader")
+LOADER_COMMAND = python_module("device.loader_main")
 LAST_ANSWERS_S = 0.05  # for what rank 0 sent before another rank failed, so that the right step is blamed
 
 T = TypeVar("T")
