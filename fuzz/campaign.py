@@ -1,5 +1,6 @@
 """Many scenarios: naming one so that it replays, running them in parallel, and shrinking one that fails."""
 
+import gc
 import itertools
 import multiprocessing
 import signal
@@ -91,13 +92,16 @@ def run_cases(cases: Iterable[Case], num_jobs: int) -> Generator[Tally]:
         yield from map(run_case, cases)
         return
     cases = iter(cases)
-    with multiprocessing.get_context("spawn").Pool(
-        num_jobs, signal.signal, (signal.SIGINT, signal.SIG_IGN)
-    ) as pool:
-        while batch := list(
-            itertools.islice(cases, 256 * num_jobs)
-        ):  # `imap` would read an endless one for ever
+    with multiprocessing.get_context("spawn").Pool(num_jobs, _begin_job) as pool:
+        # In batches, since `imap` would read an endless iterator for ever.
+        while batch := list(itertools.islice(cases, 256 * num_jobs)):
             yield from pool.imap(run_case, batch)
+
+
+def _begin_job() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.freeze()
+    gc.set_threshold(50_000)  # most of a scenario's objects last as long as it does
 
 
 def shrink(case: Case, violation: Violation) -> tuple[Case, Violation]:
