@@ -45,7 +45,11 @@ class RayLauncher:
         """Returns whether the ranks will run on GPUs."""
         await self.aclose()
         self._placer = await Child.spawn(python_module("device.placer"))
-        connected: wire.Connected = await self._ask(self._connect)
+        try:
+            connected: wire.Connected = await self._ask(self._connect)
+        except StartupError:
+            await self.aclose()  # it could place nothing
+            raise
         self._connect = attrs.evolve(self._connect, on_gpu=connected.on_gpu)
         return connected.on_gpu
 
@@ -74,6 +78,9 @@ class RayLauncher:
             await self.aclose(grace_s=0)
             what = "exited" if isinstance(error, ClosedError) else f"did not answer within {timeout_s:g} s"
             raise StartupError(f"Ray {what}: check RAY_ADDRESS, and that the cluster is up") from None
+        except trio.Cancelled:
+            await self.aclose()  # or its answer would be taken for the next question's
+            raise
 
 
 @attrs.frozen
