@@ -1,9 +1,10 @@
-"""Which back end a name stands for on this machine. It needs no torch, so it can be asked beforehand."""
+"""What can be asked about the back ends beforehand, with no torch: chiefly which one a name stands for."""
 
 from collections.abc import Collection
 
 from creche.kernels.cpu.library import KEY_STRIP
 
+GROUP_SIZE = 32  # of weights quantized at load, and of their inputs
 NOT_BUILT = (
     "THE NATIVE KERNELS WERE NOT BUILT. The reference back end is several times slower, takes twice the "
     "memory, and lets answers change with the batch. Install a C++ compiler, then reinstall creche."

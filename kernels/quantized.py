@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-GROUP_SIZE = 32  # of weights quantized at load, and of their inputs
+from creche.kernels.choice import GROUP_SIZE
+
 CHUNK_VALUES = 1 << 16  # quantized at a time, so that every pass finds them in the cache
 
 

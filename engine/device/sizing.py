@@ -9,9 +9,9 @@ from creche.engine.device.resources import available_cores
 from creche.engine.errors import StartupError
 from creche.engine.models.config import ModelConfig
 from creche.engine.models.layout import HEAD_BITS, Projection, embedding_of, head_of, layer_projections
-from creche.engine.models.sharding import LOADING_GROUP, Shard, shards_of
+from creche.engine.models.sharding import Shard, shards_of
 from creche.engine.options import Options
-from creche.kernels.choice import BackendError, resolve
+from creche.kernels.choice import GROUP_SIZE, BackendError, resolve
 from creche.kernels.cpu.library import usable_libraries
 
 GIB = 2**30
@@ -129,7 +129,7 @@ class Sizing:
             if packing.act_order and matrix.is_cut and matrix.name.endswith("o_proj"):  # see `unpack`
                 return _itemsize(self.dtype) if self.gpu else 4
             return 1 / 2 + 4 / (packing.group_size or matrix.num_inputs)
-        return bits / 8 + 4 / LOADING_GROUP if bits else _itemsize(self.dtype)
+        return bits / 8 + 4 / GROUP_SIZE if bits else _itemsize(self.dtype)
 
 
 def size_up(

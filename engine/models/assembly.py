@@ -95,7 +95,8 @@ class Assembly:
     def _regrouped_mlp(self, layout: MlpLayout, packing: Packing, own: Tensor) -> Mlp:
         """Under act-order a rank takes the inner units that make whole groups of `down`, wherever they lie."""
         parts = [attrs.evolve(part, outputs=range(part.num_outputs)) for part in (layout.gate, layout.up)]
-        gate, up = _alike([self._weight(part)[own] for part in parts])
+        self.on_read(layout.gate.size + layout.up.size + layout.down.size)
+        gate, up = _alike([self._read(part)[own] for part in parts])
         bias = self._bias(*parts)
         gate_up = self.ops.pack_gated(gate, up, None if bias is None else bias.view(2, -1)[:, own].flatten())
         down = unpack(self.weights, packing, layout.down, inputs_sorted=True)
@@ -106,6 +107,9 @@ class Assembly:
 
     def _weight(self, projection: Projection) -> Weight:
         self.on_read(projection.size)
+        return self._read(projection)
+
+    def _read(self, projection: Projection) -> Weight:
         name, packing = projection.name, self.config.packing
         if packing and is_packed(self.weights, packing, projection):
             return unpack(self.weights, packing, projection)

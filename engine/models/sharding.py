@@ -4,9 +4,9 @@ import attrs
 
 from creche.engine.errors import StartupError
 from creche.engine.models.config import ModelConfig
+from creche.kernels.choice import GROUP_SIZE
 
 ALIGNMENT = 16  # Triton loads whole vectors only from rows that are a multiple of this
-LOADING_GROUP = 32  # of weights that are quantized as they load
 
 
 @attrs.frozen
@@ -42,7 +42,7 @@ def shards_of(config: ModelConfig, size: int, bits: int | None = None) -> list[S
             f"--tensor-parallel-size is {size}, but this model, with {config.num_heads} attention heads, "
             f"can be split at most {limit} ways"
         )
-    unit = (config.packing and config.packing.group_size) or (LOADING_GROUP if bits else ALIGNMENT)
+    unit = (config.packing and config.packing.group_size) or (GROUP_SIZE if bits else ALIGNMENT)
     inners, experts = (_split(range(total), size, unit) for total in (config.intermediate_size, expert_size))
     columns = _split_heads(config, size), inners, experts, split_vocabulary(config, size)
     return [Shard(*heads, *rest) for heads, *rest in zip(*columns, strict=True)]

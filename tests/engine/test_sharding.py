@@ -1,6 +1,7 @@
 """The arithmetic of a split model, with threads for ranks. test_ranks.py has real ones."""
 
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -161,3 +162,10 @@ def test_act_order_keeps_its_mlps_in_4_bits_and_its_memory_is_foreseen(size):
     config = find_checkpoint(str(FIXTURES / "gptq-act-order-llama"), part.options).config
     held = sum(matrix.data.nbytes for matrix in matrices_in(part.decoder))
     assert 1 <= held / size_up(config, part.options).weight_bytes < 1.15
+
+
+@pytest.mark.parametrize("name", ["gptq-act-order-llama", "awq-mixtral"])
+def test_a_ranks_progress_bar_ends_at_its_total(capsys, name):
+    load(FIXTURES / name, tensor_parallel_size=2)
+    done, total = re.findall(r"([\d.]+k?)/([\d.]+k?) \[", capsys.readouterr().err)[-1]
+    assert done == total
