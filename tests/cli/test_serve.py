@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 import httpx
+import psutil
 import pytest
 
 from creche.cli.serve import serve
@@ -137,3 +138,10 @@ def test_with_json_logs_every_line_is_an_object_and_each_request_has_one(tiny_ll
 
     failed = subprocess.run([*CRECHE, "serve", "m", "--port=-1", "--log-format=json"], capture_output=True)
     assert (failed.returncode, json.loads(failed.stderr)["level"]) == (1, "CRITICAL")
+
+
+@pytest.mark.model
+def test_the_servers_own_process_holds_no_torch(real_server):
+    server = psutil.Process(real_server.process.pid)
+    holders = [p for p in (server, *server.children()) if any("libtorch" in m.path for m in p.memory_maps())]
+    assert holders and server not in holders

@@ -5,6 +5,8 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import click
@@ -14,6 +16,7 @@ import creche
 from creche.cli import vllm_flags
 from creche.cli.flags import model_command, values_for
 from creche.cli.logs import start_logging
+from creche.engine.startup import assemble, open_parts
 from creche.http.options import ServerOptions
 
 log = logging.getLogger(__name__)
@@ -49,8 +52,23 @@ async def _serve(model: str, options: ServerOptions, engine_options: dict[str, A
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         await server.serve(
             Service(model, options),
-            creche.open_engine(model, **engine_options),
+            _open_engine(model, creche.Options(**engine_options)),
             signals.__anext__,
             # Otherwise each full collection walks all that transformers imported, and every stream pauses.
             on_ready=lambda url: gc.freeze(),
         )
+
+
+@asynccontextmanager
+async def _open_engine(model: str, options: creche.Options) -> AsyncIterator[creche.Engine]:
+    async with open_parts(model, options) as parts:
+        if not (options.trust_remote_code or options.tokenizer):  # other people's code may need it
+            _hide_torch()
+        async with assemble(parts, options) as engine:
+            yield engine
+
+
+def _hide_torch() -> None:
+    """To load a tokenizer, transformers imports torch if it can: seconds, and most of this process's memory."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that torch is missing
