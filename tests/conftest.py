@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 
 from support import MODEL, ON_GPU
+from support.preloaded import PreloadedChild
 from support.servers import server_process
 
 if not ON_GPU:  # before anything imports Triton
@@ -13,6 +14,13 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's idle threads would spin
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def preloaded(monkeypatch):
+    """Engines that the test opens start sooner; see support/preloaded.py."""
+    if not ON_GPU:
+        monkeypatch.setattr("creche.engine.device.launchers.Child", PreloadedChild)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,8 @@
 """Each family, as a tiny random checkpoint saved by transformers, against transformers' own answers."""
 
 import json
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 
 import creche
 from creche import events
+from creche.engine.requests.tokenizer import HubTokenizer
 from support.checkpoints import edit_config, expected_logprobs, load, logprob_errors, save_tiny, score
 from support.simulated import gather, settled
 
@@ -77,6 +80,7 @@ def assert_matches_transformers(folder, prompts, scored, results):
 @pytest.mark.model
 @pytest.mark.parametrize("old_spelling", [False, True], ids=["new spelling", "old spelling"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("preloaded")
 async def test_a_family_matches_transformers_and_gets_its_solo_answers_in_a_crowd(
     tmp_path, family, old_spelling
 ):
@@ -122,6 +126,7 @@ def test_yarn_stretches_the_context(tmp_path):
 
 @pytest.mark.model
 @pytest.mark.parametrize("family, quantization", [("mixtral", "int8"), ("qwen2", "int4")])
+@pytest.mark.usefixtures("preloaded")
 async def test_weights_quantized_at_load_get_their_solo_answers_in_a_crowd(tmp_path, family, quantization):
     folder = save_tiny(tmp_path, family, torch.bfloat16, **FAMILIES[family])
     *_, alone, crowded = await in_a_crowd(folder, quantization=quantization, dtype="auto")
@@ -133,6 +138,7 @@ UNGROUPED = {"num_key_value_heads": ..., "intermediate_size": ...}
 
 
 @pytest.mark.model
+@pytest.mark.usefixtures("preloaded")
 async def test_a_model_on_transformers_code_matches_it_in_a_crowd(tmp_path, caplog):
     folder = save_tiny(tmp_path, "gemma2", **GEMMA, attn_logit_softcapping=2.0, final_logit_softcapping=3.0)
     prompts, scored, _, crowded = await in_a_crowd(folder)
@@ -158,3 +164,16 @@ def test_other_architectures_match_transformers(tmp_path, model_type, settings, 
     assert model.decoder.config.foreign
     expected = expected_logprobs(folder, TOKENS[:90])[range(89), TOKENS[1:90]]
     torch.testing.assert_close(score(model, TOKENS[:90], chunk=50), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_every_family_has_the_same_tokenizer_in_a_server_that_hides_torch(tmp_path):
+    script = (
+        "import sys; from creche.cli.serve import _hide_torch; _hide_torch()\n"
+        "from creche.engine.requests.tokenizer import HubTokenizer\n"
+        "print([HubTokenizer(f).encode('Caf\\xe9 12345!', add_special_tokens=True) for f in sys.argv[1:]])"
+    )
+    folders = [save_tiny(tmp_path / family, family) for family in FAMILIES]
+    expected = [HubTokenizer(folder).encode("Caf\xe9 12345!", add_special_tokens=True) for folder in folders]
+    done = subprocess.run([sys.executable, "-P", "-c", script, *folders], capture_output=True, text=True)
+    assert (done.stderr, done.stdout) == ("", f"{expected}\n")

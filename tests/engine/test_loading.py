@@ -43,6 +43,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
     ],
     ids=["sharded", "tied fp16", "llama3 rope", "linear rope"],
 )
+@pytest.mark.usefixtures("preloaded")
 async def test_a_checkpoint_in_a_folder_matches_transformers(tmp_path, saved, old_spelling, options):
     folder = save_tiny_llama(tmp_path, **saved)
     if old_spelling:

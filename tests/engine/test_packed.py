@@ -72,6 +72,7 @@ def test_experts_stay_4_bit_and_take_the_memory_that_was_foretold(name, load_for
 
 
 @pytest.mark.model
+@pytest.mark.usefixtures("preloaded")
 async def test_a_packed_mixture_gets_its_solo_answers_in_a_crowd(tmp_path):
     folder = save_tokenizer(copy_of("awq-mixtral", tmp_path))
     sampling = creche.Sampling(max_tokens=60, seed=1, ignore_eos=True, logprobs=1)

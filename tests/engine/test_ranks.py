@@ -38,6 +38,7 @@ def listening_addresses(processes):
 
 @pytest.mark.parametrize("size", [2, 3, 4])
 @pytest.mark.parametrize("name", ["real", "tiny_mixtral", "tiny_awq_llama"])
+@pytest.mark.usefixtures("preloaded")
 async def test_a_group_matches_one_worker_and_is_bit_identical_in_a_crowd(
     name, size, tiny_mixtral, tiny_awq_llama
 ):
@@ -103,6 +104,7 @@ async def test_streams_are_identical_whichever_rank_is_killed_or_frozen(tiny_mix
     assert failures[:3] == [f"the worker of rank {rank} died of signal 9 (Killed)" for rank in range(3)]
 
 
+@pytest.mark.usefixtures("preloaded")
 async def test_a_request_that_crashes_a_later_rank_fails_alone(tiny_llama):
     async def poison():
         with pytest.raises(creche.GenerationError):

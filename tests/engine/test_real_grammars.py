@@ -12,7 +12,7 @@ from creche.engine.grammars import checker
 from support import MODEL
 from support.simulated import gather, settled
 
-pytestmark = pytest.mark.model
+pytestmark = [pytest.mark.model, pytest.mark.usefixtures("preloaded")]
 
 
 def record(**properties):

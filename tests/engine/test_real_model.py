@@ -12,7 +12,7 @@ from support import MODEL
 from support.checkpoints import expected_logprobs, load, logprob_errors, score
 from support.simulated import gather, settled
 
-pytestmark = pytest.mark.model
+pytestmark = [pytest.mark.model, pytest.mark.usefixtures("preloaded")]
 
 # Lincoln's Gettysburg Address, and the opening of Austen's Pride and Prejudice.
 TEXT = (

@@ -46,6 +46,7 @@ async def test_16_streams_are_bit_identical_across_a_kill_a_freeze_and_the_loss_
             assert engine.status().workers[0].restarts == count and not is_alive(old)
 
 
+@pytest.mark.usefixtures("preloaded")
 async def test_an_8000_token_prompt_is_not_a_hang():
     async with creche.open_engine(MODEL, step_timeout=3) as engine:
         result = await engine.generate(list(range(1000, 9000)), Sampling(max_tokens=2, ignore_eos=True))
@@ -63,6 +64,7 @@ async def test_an_8000_token_prompt_is_not_a_hang():
         ("sampler", None),
     ],
 )
+@pytest.mark.usefixtures("preloaded")
 async def test_a_poison_request_among_31_fails_alone(tiny_llama, effect, kind):
     async def poison():
         with pytest.raises(creche.GenerationError):

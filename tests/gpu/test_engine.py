@@ -29,7 +29,7 @@ from support import ON_GPU
 from support.checkpoints import expected_logprobs, logprob_errors, save_tiny, save_tokenizer
 from support.simulated import gather, settled, until
 
-pytestmark = [pytest.mark.triton, pytest.mark.model]
+pytestmark = [pytest.mark.triton, pytest.mark.model, pytest.mark.usefixtures("preloaded")]
 
 TESTS = Path(__file__).parents[1]
 LOADER = LOADER_COMMAND if ON_GPU else (sys.executable, "-P", str(TESTS / "support/ordered_dot.py"))

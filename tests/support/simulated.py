@@ -1,6 +1,7 @@
 """Helpers for tests of the engine on the simulated device."""
 
 import trio
+import trio.testing
 
 from creche.engine.device.protocol import Recipe, Step
 from creche.fuzz import solo_tokens
@@ -46,9 +47,12 @@ class Tap:
 
 
 async def until(condition, patience_s=60):
+    """Looks at every tick of virtual time. In real time, a long wait looks less often."""
+    began, is_virtual = trio.current_time(), isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock)
     with trio.fail_after(patience_s):
-        while not condition():  # noqa: ASYNC110
-            await trio.sleep(1 / 1024)
+        while not condition():
+            slack_s = 0 if is_virtual else min((trio.current_time() - began) / 200, 0.01)
+            await trio.sleep(1 / 1024 + slack_s)
 
 
 async def settled(engine):
