@@ -16,8 +16,11 @@ test: $(INSTALLED)
 	$(VENV)/bin/python -m compileall -q engine fuzz http kernels nursery src
 	$(VENV)/bin/python -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
+# These build and load checkpoints, which takes many seconds of imports.
+ON_CHECKPOINTS := $(patsubst %,--ignore tests/engine/test_%.py,families foreign loading packed ranks real_model sharding)
+
 quick:
-	$(MAKE) test ARGS='-m "not (model or triton or slow)" tests/nursery tests/engine tests/http'
+	$(MAKE) test ARGS='-m "not (model or triton or slow)" tests/nursery tests/engine tests/http $(ON_CHECKPOINTS)'
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .

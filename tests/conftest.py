@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -14,6 +15,12 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's idle threads would spin
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch and transformers
 
 
 @pytest.fixture

@@ -32,7 +32,8 @@ def test_every_kernel_of_three_large_models_is_warmed_and_fits_three_chips(tmp_p
     def compile_for(capability):
         env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
         command = [sys.executable, "-P", ROOT / "tests/support/compile_kernels.py", str(capability)]
-        return json.loads(subprocess.check_output(command, env=env | {"TRITON_CACHE_DIR": str(tmp_path)}))
+        env |= {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_DISABLE_LINE_INFO": "1"}
+        return json.loads(subprocess.check_output(command, env=env))
 
     with ThreadPoolExecutor() as threads:
         for report in threads.map(compile_for, (80, 86, 90)):

@@ -3,6 +3,7 @@
 They are not the engine's own children, so tests of how processes start and end do without.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -45,6 +46,7 @@ def _run(command, end, environment):
     """`command` is the product's own, or `python -P SCRIPT ...`."""
     from creche.engine.device import loader
 
+    gc.freeze()
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)
