@@ -23,6 +23,10 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all of torch and transformers
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 @pytest.fixture
 def preloaded(monkeypatch):
     """Engines that the test opens start sooner; see support/preloaded.py."""
