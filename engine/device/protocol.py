@@ -47,6 +47,14 @@ class Steering:
 
 
 @attrs.frozen
+class Readout:
+    """Makes a choice *pool*: its prompt gives one vector, and no token."""
+
+    whole: bool = False  # it is computed in one row, from position 0, and shares no KV
+    second_segment: int | None = None  # where the second text of a pair starts, if the model has token types
+
+
+@attrs.frozen
 class Recipe:
     """One choice's sampling params, with the model's defaults filled in. The defaults here decode greedily."""
 
@@ -61,6 +69,7 @@ class Recipe:
     logprobs: int | None = None  # how many alternatives to report with each token; None wants no logprobs
     prompt_logprobs: int | None = None
     steering: Steering | None = None
+    readout: Readout | None = None  # with one, nothing is sampled, and `max_length` is the prompt's plus one
 
     def finish_reason(self, token_id: int, length: int, *, completes_grammar: bool) -> FinishReason | None:
         """The stop rule: whether the answer ends with this token, which brings it to `length` with its prompt.
@@ -164,6 +173,7 @@ class RowResult(msgspec.Struct, frozen=True, array_like=True):
     error: str | None = None
     dead_end: bool = False  # the error is the request's fault: its own constraints allow no token
     num_drafted: int = 0
+    vector: bytes = b""  # for a readout, with its finish reason: float32s, before normalizing or any activation
 
     @property
     def num_accepted(self) -> int:

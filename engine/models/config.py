@@ -8,6 +8,7 @@ import attrs
 import msgspec
 
 from creche.engine.errors import StartupError, first_line
+from creche.engine.pooler import Pooler
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -87,6 +88,7 @@ class ModelConfig:
     mixture: Mixture | None = None
     quant_format: QuantFormat | None = None
     foreign: Foreign | None = None
+    pooler: Pooler | None = None  # with one, the model pools and cannot generate
 
     @property
     def qkv_size(self) -> int:

@@ -21,7 +21,7 @@ class ReadyRow:
     start: int
     token_ids: Sequence[int]  # one for each position that it computes
     block_table: Sequence[int]  # the same object in all of a residency's rows; it only grows
-    samples: bool  # it reaches the last token that is known, so the next is sampled
+    samples: bool  # it reaches the last token that is known, so the next is sampled, or its vector is read
     steerer: Steerer | None = None
     fed: bool = False  # its one token is still being sampled by the step before, so `token_ids` is a dummy
     known: Sequence[int] = ()  # all the residency's tokens so far, in a list that only grows
@@ -57,6 +57,10 @@ class ReadyRow:
             logprobs=() if recipe.logprobs is None else (sampled,),
             prompt_logprobs=tuple(prompt_logprobs),
         )
+
+    def pooled(self, vector: bytes) -> RowResult:
+        """The result of a row that has a readout, and that `samples`."""
+        return RowResult(self.residency_id, self.stop, finish_reason="stop", vector=vector)
 
     def fail(self, problem: str | DeadEndError) -> RowResult:
         is_dead_end = isinstance(problem, DeadEndError)
