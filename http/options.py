@@ -5,9 +5,9 @@ from typing import ClassVar
 import attrs
 
 from creche.engine import checks
+from creche.engine.formats.calls import FORMATS
+from creche.engine.formats.chat_format import REASONING_TAGS
 from creche.engine.options import OptionGroup, option
-from creche.http.formats.calls import FORMATS
-from creche.http.formats.chat_format import REASONING_TAGS
 
 SECONDS = checks.number(0, above=True)
 

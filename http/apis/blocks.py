@@ -12,10 +12,10 @@ import attrs
 from quart import Response
 
 import creche
+from creche.engine.chats.message import new_call_id
+from creche.engine.formats.pieces import Piece
 from creche.http.errors import ApiError, api_error
-from creche.http.formats.pieces import Piece
 from creche.http.jobs.generation import TOKENS_IN_A_SLICE, Generation
-from creche.http.jobs.tools import new_call_id
 from creche.http.transport.encoding import Chunks, encode, sliced_response, slices
 from creche.nursery import Pace, Sliced, at_once
 

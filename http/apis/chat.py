@@ -1,6 +1,5 @@
 """POST /v1/chat/completions."""
 
-from collections import defaultdict
 from typing import Any
 
 import attrs
@@ -9,12 +8,14 @@ from quart_trio import QuartTrio
 
 import creche
 from creche import InvalidRequestError
+from creche.engine.chats.message import gather
+from creche.engine.chats.plan import Effort
+from creche.engine.chats.tools import read_tool_choice
+from creche.engine.formats.chat_format import ChatFormat
 from creche.http.apis.openapi import takes
 from creche.http.apis.replies import ChoicesBody, Json, Reply, reply_with_choices
-from creche.http.formats.chat_format import ChatFormat
 from creche.http.jobs.generation import Part
-from creche.http.jobs.job import Effort, Job, chat_job
-from creche.http.jobs.tools import MAX_TOOLS, ToolChoice, names_of, new_call_id
+from creche.http.jobs.job import Job, chat_job
 from creche.http.service import Service
 from creche.nursery import Sliced
 
@@ -72,7 +73,7 @@ class ChatBody(ChoicesBody, ChatFields):
             logprobs=self.top_logprobs if self.logprobs else None,
         )
         chat = self.chat(self.messages, self.add_special_tokens)
-        choice = _tool_choice(self.tool_choice, self.parallel_tool_calls)
+        choice = read_tool_choice(self.tool_choice, self.parallel_tool_calls)
         return self._with_terms(
             chat_job(chat, fields, chat_format, choice, self.reasoning_effort, self.include_reasoning)
         )
@@ -97,44 +98,26 @@ class ChatReply(Reply[ChatBody]):
             message["content"] = part.text
         else:
             message |= yield from self._message(part, streamed)
-        finish_reason = part.finish_reason
-        # As in OpenAI's API, the reason stays "stop" when `tool_choice` named the tool to call.
-        is_named = isinstance(choice := self._body.tool_choice, dict) and "function" in choice
-        if finish_reason == "stop" and generation.has_called(part.index) and not is_named:
-            finish_reason = "tool_calls"
         return {
             "index": part.index,
             "delta" if streamed else "message": message,
             "logprobs": {"content": map(self._entry, part.logprobs)} if self._body.logprobs else None,
-            "finish_reason": finish_reason,
+            "finish_reason": generation.chat_finish_reason(part),
         }
 
     def text_choice(self, index: int, text: str) -> Json:
         return {"index": index, "delta": {"content": text}, "logprobs": None, "finish_reason": None}
 
     def _message(self, part: Part, streamed: bool) -> Sliced[Json]:
-        calls: dict[int, Json] = {}
-        texts: defaultdict[tuple[str, int], list[str]] = defaultdict(list)  # by kind and call
-        for pieces in self._generation.pieces(part):
-            for piece in pieces:
-                texts[piece.kind, piece.call].append(piece.text)
-                if piece.kind in ("name", "arguments"):
-                    call = calls.setdefault(
-                        piece.call, {"function": {}} | ({"index": piece.call} if streamed else {})
-                    )
-                    if piece.kind == "name":
-                        call |= {"id": new_call_id(), "type": "function"}
-                        call["function"]["name"] = piece.text
+        found = yield from gather(self._generation.pieces(part))
+        calls = []
+        for call in found.tool_calls:
+            calls.append(call.to_dict() | ({"index": call.index} if streamed else {}))
             yield
-        for number, call in calls.items():
-            call["function"]["arguments"] = "".join(texts["arguments", number])
-            yield
-
-        content, reasoning = "".join(texts["content", 0]), "".join(texts["reasoning", 0])
-        message: Json = {"content": content or (None if calls or reasoning else "")}
-        if reasoning:
-            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
-        return message | ({"tool_calls": list(calls.values())} if calls else {})
+        message: Json = {"content": found.content or (None if calls or found.reasoning else "")}
+        if found.reasoning:
+            message |= {"reasoning": found.reasoning, "reasoning_content": found.reasoning}
+        return message | ({"tool_calls": calls} if calls else {})
 
     def _entry(self, entry: creche.Logprob) -> Json:
         top = [self._token(*alternative) for alternative in entry.top]
@@ -142,17 +125,3 @@ class ChatReply(Reply[ChatBody]):
 
     def _token(self, token_id: int, logprob: float) -> Json:
         return {"token": self._spell(token_id), "logprob": logprob, "bytes": list(self._token_bytes(token_id))}
-
-
-def _tool_choice(given: str | dict[str, Any] | None, parallel: bool) -> ToolChoice:
-    match given:
-        case None | "auto" | "none" | "required":
-            return ToolChoice(str(given or "auto"), parallel=parallel)
-        case {"function": {"name": str(name)}}:
-            return ToolChoice("named", (name,), parallel)
-        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
-            functions = (
-                tool.get("function") if isinstance(tool, dict) else None for tool in tools[: MAX_TOOLS + 1]
-            )
-            return ToolChoice(mode, names_of(functions), parallel)
-    raise InvalidRequestError("tool_choice must be none, auto, required or one of the tools", "tool_choice")

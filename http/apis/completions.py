@@ -10,9 +10,9 @@ from quart_trio import QuartTrio
 
 import creche
 from creche import InvalidRequestError
+from creche.engine.formats.chat_format import ChatFormat
 from creche.http.apis.openapi import takes
 from creche.http.apis.replies import ChoicesBody, Json, Reply, reply_with_choices
-from creche.http.formats.chat_format import ChatFormat
 from creche.http.jobs.generation import Generation, Part
 from creche.http.jobs.job import Job, text_job
 from creche.http.service import Service

@@ -7,9 +7,9 @@ from quart import Response, g, request
 from quart_trio.wrappers import TrioResponse
 
 import creche
+from creche.engine.formats.chat_format import ChatFormat
 from creche.http.apis.bodies import Body
 from creche.http.exchange import current_exchange
-from creche.http.formats.chat_format import ChatFormat
 from creche.http.jobs.generation import Generation, start
 from creche.http.jobs.job import Job
 from creche.http.service import Service

@@ -12,11 +12,11 @@ from quart import Response
 
 import creche
 from creche import InvalidRequestError
+from creche.engine.formats.chat_format import ChatFormat
 from creche.http.apis.bodies import Body
 from creche.http.apis.fields import refuse_unsupported
 from creche.http.apis.handling import event_stream, read_body, start_job
 from creche.http.errors import api_error
-from creche.http.formats.chat_format import ChatFormat
 from creche.http.jobs.generation import TOKENS_IN_A_SLICE, Generation, Part
 from creche.http.jobs.job import Job
 from creche.http.service import Service

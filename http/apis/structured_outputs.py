@@ -6,7 +6,7 @@ import attrs
 
 import creche
 from creche import InvalidRequestError
-from creche.http.jobs.tools import ANY_OBJECT
+from creche.engine.chats.tools import ANY_OBJECT
 
 Schema = dict[str, Any] | str
 

@@ -9,12 +9,12 @@ from quart_trio import QuartTrio
 
 import creche
 from creche import InvalidRequestError
+from creche.engine.formats.chat_format import ChatFormat
 from creche.http.apis.chat import ChatFields
 from creche.http.apis.fields import refuse_unsupported
 from creche.http.apis.openapi import takes
 from creche.http.apis.replies import spell
 from creche.http.exchange import current_exchange
-from creche.http.formats.chat_format import ChatFormat
 from creche.http.jobs.generation import TOKEN_BYTES
 from creche.http.service import Service
 from creche.http.transport.encoding import sliced_response, slices

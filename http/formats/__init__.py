@@ -1,1 +1,0 @@
-"""How each model writes its reasoning and its tool calls, and reading them out of an answer."""

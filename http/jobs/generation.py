@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Iterator
 
 import creche
+from creche.engine.formats.pieces import Piece
+from creche.engine.formats.splitter import Splitter
 from creche.http.exchange import Exchange
-from creche.http.formats.pieces import Piece
-from creche.http.formats.splitter import Splitter
 from creche.http.jobs.job import Job
 from creche.http.jobs.records import Record
 from creche.http.transport.budget import ByteLease
@@ -16,7 +16,6 @@ Part = creche.Delta | Record  # some of a choice, or all of it
 # Charged for each token while a prompt is tokenized. At worst, each byte of the body becomes a token.
 TOKEN_BYTES = 8
 TOKENS_IN_A_SLICE = 16  # a delta of more tokens, with their logprobs, is processed in paced slices
-CHARACTERS_IN_A_SLICE = 512
 
 
 async def start(
@@ -70,13 +69,15 @@ class Generation:
 
     def pieces(self, part: Part) -> Iterator[list[Piece]]:
         """The reasoning, content and calls in a choice's next part, in order, as a list for each slice."""
-        text = part.text
         if (splitter := self._splitters.get(part.index)) is None:
             splitter = Splitter(self.job.reading, self.stream.starts_thinking(part.index))
             self._splitters[part.index] = splitter
-        for first in range(0, len(text) or 1, CHARACTERS_IN_A_SLICE):
-            stop = first + CHARACTERS_IN_A_SLICE
-            yield splitter.feed(text[first:stop], final=part.finish_reason is not None and stop >= len(text))
+        return splitter.feed_in_slices(part.text, final=part.finish_reason is not None)
+
+    def chat_finish_reason(self, part: Part) -> str | None:
+        """The part's finish reason, or "tool_calls". Its pieces must have been read."""
+        splitter = self._splitters.get(part.index)
+        return splitter.finish_reason(part.finish_reason) if splitter else part.finish_reason
 
     def has_called(self, index: int) -> bool:
         """Whether the pieces of this choice so far include calls, and each of them was closed."""

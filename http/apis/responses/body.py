@@ -5,6 +5,9 @@ from typing import Any, Literal
 import attrs
 
 import creche
+from creche.engine.chats.plan import Effort
+from creche.engine.chats.tools import MAX_TOOLS, ToolChoice, names_of
+from creche.engine.formats.chat_format import ChatFormat
 from creche.http.apis.bodies import Body
 from creche.http.apis.conversation import (
     Conversation,
@@ -18,9 +21,7 @@ from creche.http.apis.conversation import (
 )
 from creche.http.apis.fields import UNSUPPORTED, refuse_fields
 from creche.http.apis.structured_outputs import NamedSchema, ResponseFormat, StructuredOutputs
-from creche.http.formats.chat_format import ChatFormat
-from creche.http.jobs.job import Effort, Job, chat_job
-from creche.http.jobs.tools import MAX_TOOLS, ToolChoice, names_of
+from creche.http.jobs.job import Job, chat_job
 from creche.nursery import Sliced
 
 REFUSED = {

@@ -11,12 +11,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import creche
+from creche.engine.formats.calls import FORMATS
+from creche.engine.formats.reader import MAX_REREAD
+from creche.engine.formats.splitter import Reading, Splitter
 from creche.engine.measuring import VALUES_IN_A_SLICE, measure
 from creche.engine.text.stream import TextStream, prepare_stops
 from creche.fuzz import SimulatedHardware
-from creche.http.formats.calls import FORMATS
-from creche.http.formats.reader import MAX_REREAD
-from creche.http.formats.splitter import Reading, Splitter
 from creche.http.transport import decoding
 from creche.http.transport.encoding import slices
 from creche.nursery import pacing

@@ -2,8 +2,8 @@
 
 import attrs
 
-from creche.http.formats import arguments
-from creche.http.formats.arguments import ReadArguments
+from creche.engine.formats import arguments
+from creche.engine.formats.arguments import ReadArguments
 
 OBJECT = '{"name": "$name", "arguments": $arguments}'
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from creche.http.formats.pieces import Piece
+from creche.engine.formats.pieces import Piece
 
 
 class Hider:

@@ -1,18 +1,16 @@
-"""A job's tools: which calls to look for in the answer, and the grammar that enforces them, if any."""
+"""A chat's tools: which calls to look for in the answer, and the grammar that enforces them, if any."""
 
-import secrets
-import string
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
-import creche
-from creche import InvalidRequestError
-from creche.http.formats.call_grammar import CallGrammar
-from creche.http.formats.call_reader import MAX_NAME_LENGTH
-from creche.http.formats.chat_format import ChatFormat
-from creche.http.formats.splitter import Reading
+from creche.engine.errors import InvalidRequestError
+from creche.engine.formats.call_grammar import CallGrammar
+from creche.engine.formats.call_reader import MAX_NAME_LENGTH
+from creche.engine.formats.chat_format import ChatFormat
+from creche.engine.formats.splitter import Reading
+from creche.engine.grammars.structured import Structured
 
 ANY_OBJECT = {"type": "object"}
 MAX_TOOLS = 512
@@ -29,7 +27,7 @@ class ToolChoice:
 @attrs.frozen
 class ToolPlan:
     reading: Reading = attrs.Factory(Reading)
-    structured: creche.Structured | None = None  # replaces the request's own
+    structured: Structured | None = None  # replaces the request's own
 
 
 def names_of(tools: Iterable[object]) -> tuple[str, ...]:
@@ -38,13 +36,23 @@ def names_of(tools: Iterable[object]) -> tuple[str, ...]:
     return tuple(name if isinstance(name, str) else "" for name in names)
 
 
-def new_call_id() -> str:
-    """Nine letters or digits, which is what Mistral's models write and expect."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+def read_tool_choice(given: str | Mapping[str, Any] | None, parallel: bool) -> ToolChoice:
+    """`given` is the `tool_choice` of OpenAI's chats."""
+    match given:
+        case None | "auto" | "none" | "required":
+            return ToolChoice(str(given or "auto"), parallel=parallel)
+        case {"function": {"name": str(name)}}:
+            return ToolChoice("named", (name,), parallel)
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
+            functions = (
+                tool.get("function") if isinstance(tool, dict) else None for tool in tools[: MAX_TOOLS + 1]
+            )
+            return ToolChoice(mode, names_of(functions), parallel)
+    raise InvalidRequestError("tool_choice must be none, auto, required or one of the tools", "tool_choice")
 
 
 def plan_tools(
-    tools: Sequence[Mapping[str, Any]], choice: ToolChoice, model: ChatFormat, shape: creche.Structured | None
+    tools: Sequence[Mapping[str, Any]], choice: ToolChoice, model: ChatFormat, shape: Structured | None
 ) -> ToolPlan:
     """`tools` are in OpenAI's form, as chat templates expect. `shape` is what any content must have."""
     parameters = _parameters_by_name(tools)
@@ -66,19 +74,19 @@ def plan_tools(
         return ToolPlan(attrs.evolve(reading, calls="required"), grammar.required())
     schemas = {f"the parameters of the tool {names[0]!r}": parameters[names[0]]}
     return ToolPlan(
-        attrs.evolve(reading, calls="named"), creche.Structured(grammar="start: @schema_0", schemas=schemas)
+        attrs.evolve(reading, calls="named"), Structured(grammar="start: @schema_0", schemas=schemas)
     )
 
 
 def _plan_auto(
-    reading: Reading, grammar: CallGrammar, model: ChatFormat, shape: creche.Structured | None, is_strict: bool
+    reading: Reading, grammar: CallGrammar, model: ChatFormat, shape: Structured | None, is_strict: bool
 ) -> ToolPlan:
     if model.calls is None or not model.chooses_tools:
         why = "the chat template shows none that creche reads" if model.chooses_tools else "that is turned off"
         flag = "--tool-call-parser" if model.chooses_tools else "--enable-auto-tool-choice"
         raise InvalidRequestError(
             f'tool_choice "auto" needs a format for calls, and {why}: use "required" or a named tool, '
-            f"or start the server with {flag}",
+            f"or set {flag}",
             "tool_choice",
         )
     if shape is None:
@@ -93,7 +101,8 @@ def _parameters_by_name(tools: Sequence[Mapping[str, Any]]) -> Parameters:
     if len(tools) > MAX_TOOLS:
         raise InvalidRequestError(f"tools may hold at most {MAX_TOOLS} tools", "tools")
     for index, tool in enumerate(tools):
-        function = tool.get("function") if tool.get("type", "function") == "function" else None
+        is_function = isinstance(tool, Mapping) and tool.get("type", "function") == "function"
+        function = tool.get("function") if is_function else None
         name = function.get("name") if isinstance(function, dict) else None
         if not isinstance(function, dict) or not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
             raise InvalidRequestError(f"tools[{index}] must be a function with a name", "tools")

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 import attrs
 
-import creche
-from creche.http.formats.arguments import Schema
-from creche.http.formats.calls import CHANNELS, OBJECT, CallFormat
-from creche.http.formats.channels import FINAL, NEXT_MESSAGE
+from creche.engine.formats.arguments import Schema
+from creche.engine.formats.calls import CHANNELS, OBJECT, CallFormat
+from creche.engine.formats.channels import FINAL, NEXT_MESSAGE
+from creche.engine.grammars.structured import Structured
 
 MAX_FORCED_CALLS = 16
 ANY_TEXT = "/(?s:.*)/"
@@ -23,11 +23,11 @@ class CallGrammar:
     token_ids: Mapping[str, int]  # of markers, since a grammar's text does not match added tokens
     parallel: bool
 
-    def required(self) -> creche.Structured:
+    def required(self) -> Structured:
         """A JSON list of calls, whatever the model's own format."""
         return self._grammar([f'start: "[" call {self._more(json.dumps(", ") + " call")} "]"'], [OBJECT])
 
-    def in_format(self, form: CallFormat, content: Schema | str | bool) -> creche.Structured:
+    def in_format(self, form: CallFormat, content: Schema | str | bool) -> Structured:
         """Calls in the model's format, or content: JSON of a schema, any text if True, and none if False."""
         opener, closer = self._literal(form.opener), self._literal(form.closer)
         other = "TEXT?" if content is True else f"@schema_{len(self.tools)}"
@@ -61,11 +61,11 @@ class CallGrammar:
         rules: list[str],
         spellings: list[str] | tuple[str, ...],
         more_schemas: Mapping[str, Schema | str] | None = None,
-    ) -> creche.Structured:
+    ) -> Structured:
         calls = [self._call(way, name, index) for index, name in enumerate(self.tools) for way in spellings]
         schemas = {f"the parameters of the tool {name!r}": schema for name, schema in self.tools.items()}
         grammar = "\n".join(["%llguidance {}", *rules, "call: " + " | ".join(calls)])
-        return creche.Structured(grammar=grammar, schemas={**schemas, **(more_schemas or {})})
+        return Structured(grammar=grammar, schemas={**schemas, **(more_schemas or {})})
 
     def _call(self, spelling: str, name: str, index: int) -> str:
         holes = {"$arguments": f"@schema_{index}", "$id": "/[a-zA-Z0-9]{9}/"}

@@ -1,17 +1,19 @@
 """Splitting one choice's text into reasoning, content and tool calls, as it streams."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import attrs
 
-from creche.http.formats.arguments import Schema
-from creche.http.formats.call_reader import CallReader
-from creche.http.formats.calls import CHANNELS, CallFormat
-from creche.http.formats.channels import CHANNEL_TAGS, read_channels
-from creche.http.formats.hiding import Hider
-from creche.http.formats.pieces import Piece, Pieces
-from creche.http.formats.reader import MAX_REREAD, Parse, Reader
+from creche.engine.formats.arguments import Schema
+from creche.engine.formats.call_reader import CallReader
+from creche.engine.formats.calls import CHANNELS, CallFormat
+from creche.engine.formats.channels import CHANNEL_TAGS, read_channels
+from creche.engine.formats.hiding import Hider
+from creche.engine.formats.pieces import Piece, Pieces
+from creche.engine.formats.reader import MAX_REREAD, Parse, Reader
+
+CHARACTERS_IN_A_SLICE = 512
 
 
 @attrs.frozen(kw_only=True)
@@ -22,6 +24,7 @@ class Reading:
     tools: Mapping[str, Schema] = attrs.Factory(dict)  # their parameters, by name
     calls_or_content: bool = False  # the answer is one or the other, so an opener inside the content is content
     parallel: bool = True  # if not, only the first call is passed on
+    names_its_tool: bool = False  # `tool_choice` left the model no choice of what to call
     reasoning_tags: tuple[str, str] | None = None
     shows_reasoning: bool = True
     continues: bool = False  # the answer goes on from the prompt's own text, so a space at its start counts
@@ -45,6 +48,16 @@ class Splitter:
     def has_whole_calls(self) -> bool:
         """Whether there are calls, and none of them was cut off."""
         return 0 < self.num_calls == self._num_ended
+
+    def finish_reason(self, reason: str | None) -> str | None:
+        """A chat's, given the engine's. As in OpenAI's API, it stays "stop" for a call to a named tool."""
+        has_chosen_calls = self.has_whole_calls and not self._reading.names_its_tool
+        return "tool_calls" if reason == "stop" and has_chosen_calls else reason
+
+    def feed_in_slices(self, text: str, *, final: bool) -> Iterator[list[Piece]]:
+        for first in range(0, len(text) or 1, CHARACTERS_IN_A_SLICE):
+            stop = first + CHARACTERS_IN_A_SLICE
+            yield self.feed(text[first:stop], final=final and stop >= len(text))
 
     def feed(self, text: str, *, final: bool) -> list[Piece]:
         self._reader.feed(text, final=final)

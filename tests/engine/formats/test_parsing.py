@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from creche.http.formats.calls import FORMATS, detect_format
-from creche.http.formats.channels import CHANNEL_TAGS
-from creche.http.formats.splitter import Reading, Splitter
+from creche.engine.formats.calls import FORMATS, detect_format
+from creche.engine.formats.channels import CHANNEL_TAGS
+from creche.engine.formats.splitter import Reading, Splitter
 
 ARGS = '{"city": "a } \\" ]", "days": [1, {"x": null}]}'
 CALL = f'{{"name": "f", "arguments": {ARGS}}}'

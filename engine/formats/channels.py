@@ -2,8 +2,8 @@
 
 import re
 
-from creche.http.formats.call_reader import CallReader
-from creche.http.formats.reader import MAX_REREAD, Parse, Sink
+from creche.engine.formats.call_reader import CallReader
+from creche.engine.formats.reader import MAX_REREAD, Parse, Sink
 
 END, CHANNEL = "<|end|>", "<|channel|>"
 NEXT_MESSAGE = "<|start|>assistant"

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from creche.http.formats.reader import Parse, Reader, Sink
+from creche.engine.formats.reader import Parse, Reader, Sink
 
 Schema = Mapping[str, Any]
 ReadArguments = Callable[[Reader, Sink, Schema], Parse[bool]]

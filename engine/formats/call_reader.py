@@ -6,10 +6,10 @@ from contextlib import suppress
 import attrs
 import msgspec
 
-from creche.http.formats.arguments import Schema
-from creche.http.formats.calls import CallFormat, Tagged
-from creche.http.formats.pieces import Pieces
-from creche.http.formats.reader import Parse, Reader, Sink
+from creche.engine.formats.arguments import Schema
+from creche.engine.formats.calls import CallFormat, Tagged
+from creche.engine.formats.pieces import Pieces
+from creche.engine.formats.reader import Parse, Reader, Sink
 
 MAX_NAME_LENGTH = 256
 BETWEEN_CALLS = " \t\r\n,;"
