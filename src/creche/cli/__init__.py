@@ -7,6 +7,7 @@ from creche.cli.chaos import chaos
 from creche.cli.chat import chat
 from creche.cli.doctor import doctor
 from creche.cli.fuzz import fuzz
+from creche.cli.run_batch import run_batch
 from creche.cli.serve import serve
 
 
@@ -17,6 +18,7 @@ def main() -> None:
 
 
 main.add_command(serve)
+main.add_command(run_batch)
 main.add_command(chat)
 main.add_command(doctor)
 main.add_command(bench)

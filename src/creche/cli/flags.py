@@ -13,7 +13,17 @@ from creche.cli import vllm_flags
 from creche.cli.arguments import Reader
 from creche.cli.findings import CommandLineError, Findings, MisspeltError, current_findings
 from creche.cli.spelling import Names
-from creche.cli.values import NO_VALUE, Given, boolean, integer, json_object, json_strings, number, only
+from creche.cli.values import (
+    BOOLEANS,
+    NO_VALUE,
+    Given,
+    boolean,
+    integer,
+    json_object,
+    json_strings,
+    number,
+    only,
+)
 from creche.cli.vllm_flags import idle, lacking
 from creche.engine.errors import CrecheError
 from creche.engine.options import Options, flag
@@ -22,6 +32,29 @@ from creche.http.options import ServerOptions
 GROUPS = (ServerOptions, Options)
 PARSERS: dict[type, Callable[[str], Any]] = {int: integer, float: number, dict: json_object}
 SECRETS = {flag(field.name) for group in GROUPS for field in attrs.fields(group) if not field.repr}
+
+
+@attrs.frozen
+class Dialect:
+    """How a command's flags differ from those of `creche serve`."""
+
+    groups: tuple[type[Any], ...] = GROUPS
+    aliases: Mapping[str, str] = attrs.Factory(dict)
+    idle: Mapping[str, str] = attrs.Factory(dict)  # flags that only get a notice, each with the reason
+    lacking: Mapping[str, str] = attrs.Factory(dict)  # switches that must be off, each with what it asks for
+    defaults: Mapping[str, Any] = attrs.Factory(dict)  # by field
+
+    def settle(self, given: Given, findings: Findings) -> Given:
+        """The flags that are left, once the idle and the lacking ones are reported."""
+        for name, values in given.items():
+            if name in self.idle:
+                findings.no_effect(name, self.idle[name])
+            elif name in self.lacking and BOOLEANS.get("".join(values).lower(), True):
+                findings.lack(name, self.lacking[name])
+        return {name: values for name, values in given.items() if name not in {*self.idle, *self.lacking}}
+
+
+SERVE = Dialect()
 
 
 class Flag(click.Option):
@@ -37,6 +70,10 @@ class Flag(click.Option):
 class Command(click.Command):
     """Checks the whole command line, and only then hands it to click, in click's spelling."""
 
+    def __init__(self, *args: Any, dialect: Dialect, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
+        self._dialect = dialect
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if any(arg.partition("=")[0] in ("-h", "--help") for arg in args):
             click.echo(ctx.get_help())
@@ -47,7 +84,8 @@ class Command(click.Command):
         # An unknown flag or an unreadable file may have hidden the model, or made a value look like one.
         if not findings.is_misspelt and (len(positionals) > 1 or len({*positionals, *models}) != 1):
             findings.mistake("name one model, such as HuggingFaceTB/SmolLM2-135M-Instruct")
-        words = _checked(vllm_flags.settle(given, findings), findings)
+        ours = vllm_flags.settle(self._dialect.settle(given, findings), findings)
+        words = _checked(self._dialect.groups, ours, findings)
         if findings.problems:
             kind = MisspeltError if findings.is_misspelt else CommandLineError
             raise kind(findings, in_json=given.get("--log-format") == ["json"])
@@ -63,17 +101,24 @@ class Command(click.Command):
 
     def _reader(self, findings: Findings) -> Reader:
         own = {param.opts[0]: param for param in self.params if isinstance(param, click.Option)}
+        dialect = self._dialect
         switches = {name for name, param in own.items() if param.is_flag} | vllm_flags.SWITCHES
-        names = Names([*own, *vllm_flags.NAMES], switches, refused=lacking.FLAGS, idle=idle.REASONS)
+        names = Names(
+            [*own, *dialect.idle, *dialect.lacking, *vllm_flags.NAMES],
+            {*switches, *dialect.lacking},
+            refused={*lacking.FLAGS, *dialect.lacking},
+            idle={*idle.REASONS, *dialect.idle},
+            aliases=dialect.aliases,
+        )
         single = {name for name, param in own.items() if not param.multiple}
         return Reader(names, single, SECRETS, findings)
 
 
-def _checked(given: Given, findings: Findings) -> list[str]:
+def _checked(groups: tuple[type[Any], ...], given: Given, findings: Findings) -> list[str]:
     """The flags of our own options as click's arguments, without those whose problems go to `findings`."""
     words: list[str] = []
     good: dict[str, Any] = {}
-    for group in GROUPS:
+    for group in groups:
         for field in attrs.fields(group):
             if (name := flag(field.name)) not in given or _is_unset(field, given[name]):
                 continue
@@ -118,10 +163,11 @@ def _spell(name: str, value: object, typed: list[str]) -> list[str]:
     return [f"{name}={item}" for item in (value if isinstance(value, tuple) else typed)]
 
 
-def model_command(function: Callable[..., None]) -> click.Command:
+def model_command(function: Callable[..., None], dialect: Dialect = SERVE) -> click.Command:
     """A command that takes a model and every flag of the server."""
+    params = [param for group in dialect.groups for param in flags_for(group, dialect)]
 
-    @click.command(cls=Command, params=[param for group in GROUPS for param in flags_for(group)])
+    @click.command(cls=Command, params=params, dialect=dialect)
     @click.argument("model_argument", metavar="MODEL", required=False)
     @click.option("--config", metavar="FILE", expose_value=False, help="A YAML file of flags.")
     @click.option("--model", help="Another way to give MODEL.")
@@ -132,22 +178,26 @@ def model_command(function: Callable[..., None]) -> click.Command:
     return command
 
 
-def flags_for(group: type[Any]) -> list[click.Parameter]:
+def flags_for(group: type[Any], dialect: Dialect = SERVE) -> list[click.Parameter]:
     flags: list[click.Parameter] = []
     section = ""
     for field in attrs.fields(group):
         kind, name = _kind(field), flag(field.name)
+        section = group.SECTIONS.get(field.name, section)
+        if name in dialect.idle:
+            continue
+        aliases = [alias for alias, usual in dialect.aliases.items() if usual == name]
         param = Flag(
-            [f"{name}/--no-{name[2:]}" if kind is bool else name],
+            [f"{name}/--no-{name[2:]}" if kind is bool else name, *aliases],
             type=bool if kind is bool else PARSERS.get(kind, str),
             multiple=kind is tuple,
-            default=field.default,
+            default=dialect.defaults.get(field.name, field.default),
             show_default=field.default != (),
             envvar=field.metadata["env"],
             show_envvar=True,
             help=describe(field),
         )
-        section = param.section = group.SECTIONS.get(field.name, section)
+        param.section = section
         flags.append(param)
     return flags
 
@@ -159,7 +209,7 @@ def describe(field: "attrs.Attribute[Any]") -> str:
 
 
 def values_for(group: type[Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: values[name] for name in attrs.fields_dict(group)}
+    return {name: values[name] for name in attrs.fields_dict(group) if name in values}
 
 
 def _kind(field: "attrs.Attribute[Any]") -> Any:

@@ -1,7 +1,7 @@
 """The names that a flag goes by, and the suggestion for a name that is none of them."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 
 import attrs
@@ -43,10 +43,11 @@ class Names:
     switches: Collection[str]
     refused: Collection[str]
     idle: Collection[str]
+    aliases: Mapping[str, str] = attrs.Factory(dict)  # those of one command
 
     def resolve(self, typed: str) -> tuple[str, bool] | None:
         """The flag's full name, and whether `typed` is its negation. None if there is no such flag."""
-        name = (SHORT | SYNONYMS).get(typed := typed.replace("_", "-"), typed)
+        name = {**SHORT, **SYNONYMS, **self.aliases}.get(typed := typed.replace("_", "-"), typed)
         if name in self.known:
             return name, False
         if (opposite := _opposite(name)) in self.switches:

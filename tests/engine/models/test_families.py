@@ -169,7 +169,7 @@ def test_other_architectures_match_transformers(tmp_path, model_type, settings, 
 @pytest.mark.slow
 def test_every_family_has_the_same_tokenizer_in_a_server_that_hides_torch(tmp_path):
     script = (
-        "import sys; from creche.cli.serve import _hide_torch; _hide_torch()\n"
+        "import sys; from creche.cli.process import _hide_torch; _hide_torch()\n"
         "from creche.engine.text.tokenizer import HubTokenizer\n"
         "print([HubTokenizer(f).encode('Caf\\xe9 12345!', add_special_tokens=True) for f in sys.argv[1:]])"
     )
