@@ -108,6 +108,21 @@ class Options(OptionGroup):
         checks.one_of("auto", "vllm", "transformers"),
         "`vllm` is creche's own decoder. `auto` uses it if it can, and else the model's code in transformers.",
     )
+    runner: str = option(
+        "auto",
+        checks.one_of("auto", "generate", "pooling"),
+        "Whether the model generates text, or gives embeddings or scores. `auto` goes by the checkpoint.",
+    )
+    convert: str = option(
+        "auto",
+        checks.one_of("auto", "none", "embed", "classify"),
+        "The task of a pooling model, if it is not the checkpoint's own. `embed` drops any head.",
+    )
+    pooler_config: dict[str, Any] | None = option(
+        None,
+        checks.OBJECT,
+        "Replaces the checkpoint's `pooling_type` (CLS, MEAN, MAX or LAST), `use_activation` or `dimensions`.",
+    )
     device: str = option(
         "auto",
         checks.one_of("auto", "cpu", "cuda"),

@@ -4,15 +4,19 @@ from typing import Literal
 
 import attrs
 
+Task = Literal["embed", "classify"]
+Method = Literal["cls", "mean", "max", "last"]
+HostActivation = Literal["normalize", "softmax", "sigmoid"]
+
 
 @attrs.frozen(kw_only=True)
 class Pooler:
-    task: Literal["embed", "classify"]
-    method: Literal["cls", "mean", "max", "last"]  # how the tokens' states become one
+    task: Task
+    method: Method  # how the tokens' states become one
     width: int  # of the vector that the worker gives: an embedding's size, or the number of labels
     bidirectional: bool = False  # each token attends to all the others
     has_token_types: bool = False  # it is told which text of a pair each token is in
-    activation: Literal["normalize", "softmax", "sigmoid"] | None = None  # applied unless a request declines
+    activation: HostActivation | None = None  # applied unless a request declines
     labels: tuple[str, ...] = ()
     dimensions: tuple[int, ...] = ()  # the only sizes that an embedding may be cut to, if the checkpoint says
     prefix: str = ""  # goes before each text

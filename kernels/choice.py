@@ -1,8 +1,11 @@
 """Choosing a back end by name. Nothing here imports torch, so the engine's process can use it."""
 
 from collections.abc import Collection
+from typing import Literal
 
 from creche.kernels.cpu.library import KEY_STRIP
+
+Activation = Literal["gelu", "gelu_tanh", "relu", "tanh"]  # what a product can end with
 
 GROUP_SIZE = 32  # weights that are quantized at load share a scale in groups of this size, as do their inputs
 NOT_BUILT = (

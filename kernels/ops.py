@@ -12,6 +12,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from creche.kernels.choice import Activation
 from creche.kernels.quantized import Quantized
 
 Weight = Tensor | Quantized  # [outputs, inputs]
@@ -42,6 +43,13 @@ class Experts:
     table: Tensor | None = None  # the back end's own index of the matrices
 
 
+@attrs.frozen(eq=False)
+class LayerNorm:
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
+
 @attrs.frozen
 class Attention:
     window: int = 0  # the positions that a token sees, its own included; 0 is all
@@ -62,10 +70,12 @@ class Batch:
     tables: Tensor  # one buffer that holds every row's block table
     # What the back end has worked out about these tokens, for later layers. Each forward pass begins with none.
     notes: dict[object, Tensor] = attrs.Factory(dict)
+    places: Tensor | None = None  # [tokens], for an encoder: indices into its table of types and positions
 
     def first(self, num_tokens: int) -> "Batch":
         n = num_tokens
-        return Batch(self.token_ids[:n], self.positions[:n], self.table_starts[:n], self.tables)
+        places = None if self.places is None else self.places[:n]
+        return Batch(self.token_ids[:n], self.positions[:n], self.table_starts[:n], self.tables, places=places)
 
 
 @attrs.frozen
@@ -110,10 +120,16 @@ class Ops(Protocol):
 
     def embed(self, out: Tensor, table: Matrix, token_ids: Tensor) -> None: ...
 
+    def add_lookup(self, out: Tensor, table: Tensor, indices: Tensor) -> None:
+        """out += table[indices], for a small table that was placed."""
+
     def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None: ...
 
     def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         """RMS-norm each of the first heads of each token, in place. weights: [those heads, head_dim]"""
+
+    def layer_norm(self, out: Tensor, x: Tensor, norm: LayerNorm) -> None:
+        """Norm `x` in place, and copy it to `out`."""
 
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         """out = x @ matrix.T. Every product adds the matrix's bias, if it has one."""
@@ -123,6 +139,9 @@ class Ops(Protocol):
 
     def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         """out = silu(x @ gate.T) * (x @ up.T)"""
+
+    def activated_linear(self, out: Tensor, x: Tensor, matrix: Matrix, activation: Activation) -> None:
+        """out = activation(x @ matrix.T)"""
 
     def add_experts(self, out: Tensor, x: Tensor, scores: Tensor, experts: Experts) -> None:
         """out += the weighted sum of each token's experts. scores: [tokens, experts]"""
@@ -137,6 +156,18 @@ class Ops(Protocol):
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, rule: Attention = CAUSAL) -> None:
         """Causal attention of each token over its row's cache. out: [tokens, heads * head_dim]"""
+
+    def attend_mutually(self, out: Tensor, qkv: Tensor, batch: Batch, head_dim: int) -> None:
+        """Attention of each token over all of its row, with no cache. Every row must start at position 0.
+
+        qkv: [tokens, 3 * heads * head_dim]
+        """
+
+    def pool(self, out: Tensor, x: Tensor, batch: Batch, *, takes_max: bool) -> None:
+        """Write the mean or the maximum of each row's lines to its first line of `out`, which is fp32.
+
+        Every row must start at position 0.
+        """
 
     def log_normalizers(self, logits: Tensor) -> list[float]:
         """Each line's log-sum-exp, which is not finite if the line holds NaN or +inf."""

@@ -4,16 +4,25 @@ torch's products change in their last bits with the batch, so this back end is n
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
 
 import attrs
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, Matrix, Weight
+from creche.kernels.choice import Activation
+from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, LayerNorm, Matrix, Weight
 from creche.kernels.quantized import Quantized, round_inputs
 
 ROUNDS_INPUTS = 1  # the `Matrix.format` of a weight whose product rounds its inputs
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": torch.relu,
+    "tanh": torch.tanh,
+}
 
 
 class ReferenceOps:
@@ -54,12 +63,18 @@ class ReferenceOps:
     def embed(self, out: Tensor, table: Matrix, token_ids: Tensor) -> None:
         out.copy_(table.data[token_ids])
 
+    def add_lookup(self, out: Tensor, table: Tensor, indices: Tensor) -> None:
+        out.add_(table[indices])
+
     def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
         out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight)
 
     def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         heads = qkv.view(len(qkv), -1, weights.shape[1])[:, : len(weights)]
         self.rms_norm(heads, heads, weights, eps)
+
+    def layer_norm(self, out: Tensor, x: Tensor, norm: LayerNorm) -> None:
+        out.copy_(x.copy_(functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps)))
 
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         out.copy_(_product(x, matrix))
@@ -70,6 +85,9 @@ class ReferenceOps:
     def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         gate, up = _product(x, matrix).chunk(2, dim=-1)
         out.copy_(functional.silu(gate) * up)
+
+    def activated_linear(self, out: Tensor, x: Tensor, matrix: Matrix, activation: Activation) -> None:
+        out.copy_(ACTIVATIONS[activation](_product(x, matrix)))
 
     def add_experts(self, out: Tensor, x: Tensor, scores: Tensor, experts: Experts) -> None:
         weights, chosen = scores.softmax(-1).topk(experts.num_active)
@@ -109,6 +127,16 @@ class ReferenceOps:
             queries = qkv[row, : out.shape[1]].view(count, -1, head_dim).transpose(0, 1)
             out[row] = _attend(queries, keys, values, rule).transpose(0, 1).flatten(1)
 
+    def attend_mutually(self, out: Tensor, qkv: Tensor, batch: Batch, head_dim: int) -> None:
+        for row in _whole_rows(batch):
+            queries, keys, values = qkv[row].unflatten(1, (3, -1, head_dim)).permute(1, 2, 0, 3)
+            weights = (queries @ keys.mT * head_dim**-0.5).softmax(-1)
+            out[row] = (weights @ values).transpose(0, 1).flatten(1)
+
+    def pool(self, out: Tensor, x: Tensor, batch: Batch, *, takes_max: bool) -> None:
+        for row in _whole_rows(batch):
+            out[row.start] = x[row].amax(0) if takes_max else x[row].mean(0)
+
     def log_normalizers(self, logits: Tensor) -> list[float]:
         return logits.logsumexp(-1).tolist()
 
@@ -118,6 +146,11 @@ class ReferenceOps:
 
 def _product(x: Tensor, matrix: Matrix) -> Tensor:
     return functional.linear(round_inputs(x) if matrix.format == ROUNDS_INPUTS else x, matrix.data, matrix.bias)
+
+
+def _whole_rows(batch: Batch) -> list[slice]:
+    starts = torch.where(batch.positions == 0)[0].tolist()
+    return [slice(*ends) for ends in pairwise([*starts, len(batch.positions)])]
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, rule: Attention) -> Tensor:

@@ -5,7 +5,16 @@ from collections.abc import Iterator
 import attrs
 
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.layout import HEAD_BITS, Projection, embedding_of, head_of, layer_of, own_group_size
+from creche.engine.models.layout import (
+    HEAD_BITS,
+    Projection,
+    dense_of,
+    embedding_of,
+    head_of,
+    layer_of,
+    own_group_size,
+)
+from creche.engine.models.pooling.encoders import encoder_layer_of
 from creche.engine.models.sharding import Shard
 from creche.kernels.choice import GROUP_SIZE
 
@@ -47,12 +56,17 @@ class Footprint:
 
     def _matrices(self) -> Iterator[_Matrix]:
         config, shard, bits = self.config, self.shard, self.bits
-        if config.foreign or bits or not config.tied_embeddings:
+        if config.packs_head(bits):
             yield _Matrix((head_of(config, shard),), bits and HEAD_BITS)
         if config.foreign:  # only the total is known, so it stands as one matrix
             yield _Matrix((Projection("layers", config.num_layer_weights // GROUP_SIZE, GROUP_SIZE),), bits)
             return
         yield _Matrix((embedding_of(config, shard),), None)
+        yield from (_Matrix((dense_of(dense),), None) for dense in config.dense_layers)
+        if config.encoding:
+            for own in (encoder_layer_of(config, index, shard) for index in range(config.num_layers)):
+                yield from (_Matrix(parts, bits) for parts in (own.qkv, (own.output,), (own.up,), (own.down,)))
+            return
         for layer in (layer_of(config, index, shard) for index in range(config.num_layers)):
             yield from (_Matrix(layer.qkv, bits), _Matrix((layer.output,), bits))
             if layer.router:

@@ -81,7 +81,7 @@ class Sizing:
 
     @property
     def num_host_blocks(self) -> int:
-        if self.options.preemption_mode != "swap":
+        if self.options.preemption_mode != "swap" or not self.block_bytes:
             return 0
         return int(self.options.swap_space * GIB / self.num_neighbours // self.block_bytes)
 
@@ -107,7 +107,11 @@ class Sizing:
         options, share = self.options, self.options.gpu_memory_utilization or GPU_SHARE
         free_bytes -= GPU_RESERVE_BYTES
         budget = min(int(total_bytes * share) - used_bytes, free_bytes)
-        num_blocks = options.num_gpu_blocks_override or budget // self.block_bytes
+        num_blocks = options.num_gpu_blocks_override or (
+            budget // self.block_bytes
+            if self.block_bytes
+            else _most_blocks(options, self.config.context_length)
+        )
         if num_blocks < 1 or num_blocks * self.block_bytes > free_bytes:
             raise StartupError(
                 f"not enough GPU memory: the model takes {used_bytes / GIB:.2f} of {total_bytes / GIB:.2f} "
@@ -116,6 +120,12 @@ class Sizing:
             )
         _check_longest_fits(options, num_blocks)
         return num_blocks
+
+    def describe_kv(self, num_blocks: int) -> str:
+        if not self.block_bytes:
+            return "no KV"
+        num_tokens, size = num_blocks * self.options.block_size, num_blocks * self.block_bytes / GIB
+        return f"KV {self.kv_dtype}, {num_tokens:,} tokens in up to {size:.2f} GiB"
 
     def max_length(self, num_blocks: int) -> int:
         return min(
@@ -181,10 +191,9 @@ def size_pool(options: Options, context_length: int, available: int, model_bytes
     """The number of blocks, given the bytes that are available, that the model takes and that a block takes."""
     swap_bytes = int(options.swap_space * GIB) if options.preemption_mode == "swap" else 0
     left = available - model_bytes - swap_bytes - RESERVE_BYTES
-    blocks_per_request = -(-(options.max_model_len or context_length) // options.block_size)
-    num_blocks = options.num_gpu_blocks_override or min(
-        int(left * POOL_SHARE) // block_bytes, options.max_num_seqs * blocks_per_request
-    )
+    most = _most_blocks(options, context_length)
+    fit = int(left * POOL_SHARE) // block_bytes if block_bytes else most  # an encoder's blocks hold nothing
+    num_blocks = options.num_gpu_blocks_override or min(fit, most)
     if num_blocks < 1 or num_blocks * block_bytes > left:
         needs = f"{(model_bytes + RESERVE_BYTES) / GIB:.2f} GiB for the model"
         remedies = "free some, raise the container's limit or use a smaller model"
@@ -198,6 +207,11 @@ def size_pool(options: Options, context_length: int, available: int, model_bytes
         )
     _check_longest_fits(options, num_blocks)
     return num_blocks
+
+
+def _most_blocks(options: Options, context_length: int) -> int:
+    """As many as a full house of the longest requests holds."""
+    return options.max_num_seqs * -(-(options.max_model_len or context_length) // options.block_size)
 
 
 def _check_longest_fits(options: Options, num_blocks: int) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from creche.engine.errors import StartupError
 from creche.engine.models.config import ModelConfig, QuantFormat
 from creche.engine.models.decoder import Decoder
-from creche.engine.models.layers import Layer, Mlp, SelfAttention, SparseMlp
+from creche.engine.models.layers import Layer, Mlp, RmsNorm, SelfAttention, SparseMlp
 from creche.engine.models.layout import (
     HEAD,
     HEAD_BITS,
@@ -43,9 +43,9 @@ class Assembly:
     def decoder(self, max_length: int) -> Decoder:
         config = self.config
         # The largest tensors go first, so that their copies do not add to the peak.
-        embedding = head = self._matrix(embedding_of(config, self.shard))
-        if self.bits or not config.tied_embeddings:
-            head = attrs.evolve(self, bits=self.bits and HEAD_BITS)._matrix(head_of(config, self.shard))
+        embedding = head = self.matrix(embedding_of(config, self.shard))
+        if config.packs_head(self.bits):
+            head = attrs.evolve(self, bits=self.bits and HEAD_BITS).matrix(head_of(config, self.shard))
         table = self.ops.place(rotations(config.rope, config.head_dim, max_length))
         return Decoder(
             config=self.shard.narrow(config),
@@ -57,6 +57,9 @@ class Assembly:
             lm_head=head,
         )
 
+    def matrix(self, *parts: Projection) -> Matrix:
+        return self.ops.pack(_stack(_alike([self._weight(part) for part in parts])), self._bias(*parts))
+
     def check_nothing_is_left(self, *, truncated: bool) -> None:
         if self.config.tied_embeddings:
             self.weights.skip(f"{HEAD}.weight")  # tying.py has found it equal to the embedding
@@ -67,9 +70,9 @@ class Assembly:
         return Layer(
             mixer_norm=self._norm(f"{layout.name}.input_layernorm"),
             mixer=SelfAttention(
-                qkv=self._matrix(*layout.qkv),
+                qkv=self.matrix(*layout.qkv),
                 qk_norm=self._qk_norm(f"{layout.name}.self_attn") if config.qk_norm else None,
-                output=self._matrix(layout.output),
+                output=self.matrix(layout.output),
                 rotations=rotations,
                 rule=Attention(window=config.windows[index] if config.windows else 0),
                 norm_eps=config.norm_eps,
@@ -84,7 +87,7 @@ class Assembly:
             return mlps[0]
         gate_ups, downs = tuple(mlp.gate_up for mlp in mlps), tuple(mlp.down for mlp in mlps)
         experts = self.ops.pack_experts(Experts(gate_ups, downs, mixture.num_active, mixture.normalize))
-        return SparseMlp(self._matrix(layout.router), experts)
+        return SparseMlp(self.matrix(layout.router), experts)
 
     def _mlp(self, layout: MlpLayout) -> Mlp:
         quant_format, down = self.config.quant_format, layout.down
@@ -95,7 +98,7 @@ class Assembly:
         ):
             return self._regrouped_mlp(layout, quant_format, order[cut(down.inputs)])
         gate, up = _alike([self._weight(layout.gate), self._weight(layout.up)])
-        return Mlp(self.ops.pack_gated(gate, up, self._bias(layout.gate, layout.up)), self._matrix(layout.down))
+        return Mlp(self.ops.pack_gated(gate, up, self._bias(layout.gate, layout.up)), self.matrix(layout.down))
 
     def _regrouped_mlp(self, layout: MlpLayout, quant_format: QuantFormat, own: Tensor) -> Mlp:
         """A rank's part of an MLP under act-order, which scatters the inputs of each of `down`'s groups.
@@ -109,9 +112,6 @@ class Assembly:
         gate_up = self.ops.pack_gated(gate, up, None if bias is None else bias.view(2, -1)[:, own].flatten())
         down = read_quantized(self.weights, quant_format, layout.down, inputs_sorted=True)
         return Mlp(gate_up, self.ops.pack(down, self._bias(layout.down)))
-
-    def _matrix(self, *parts: Projection) -> Matrix:
-        return self.ops.pack(_stack(_alike([self._weight(part) for part in parts])), self._bias(*parts))
 
     def _weight(self, projection: Projection) -> Weight:
         self.on_read(projection.size)
@@ -138,8 +138,9 @@ class Assembly:
                 raise StartupError(f"the checkpoint has an extra tensor {part.name}.bias: {MISMATCH}")
         return None
 
-    def _norm(self, name: str) -> Tensor:
-        return self.ops.place(self.weights.read(f"{name}.weight", self.config.hidden_size))
+    def _norm(self, name: str) -> RmsNorm:
+        weight = self.weights.read(f"{name}.weight", self.config.hidden_size)
+        return RmsNorm(self.ops.place(weight), self.config.norm_eps)
 
     def _qk_norm(self, name: str) -> Tensor:
         config = self.shard.narrow(self.config)

@@ -23,8 +23,9 @@ class CacheSpec:
 
 
 def cache_specs(config: ModelConfig, dtype: str) -> tuple[CacheSpec, ...]:
-    """One for each layer."""
-    return (CacheSpec(config.num_kv_heads, config.head_dim, dtype),) * config.num_layers
+    """One for each layer. An encoder's are empty, since its prompts are whole in one step."""
+    num_heads = 0 if config.encoding else config.num_kv_heads
+    return (CacheSpec(num_heads, config.head_dim, dtype),) * config.num_layers
 
 
 def itemsize(dtype: str) -> int:

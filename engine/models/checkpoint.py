@@ -7,10 +7,18 @@ import attrs
 
 from creche.engine.errors import StartupError
 from creche.engine.models.config import GenerationConfig, ModelConfig, read_json
-from creche.engine.models.files import check_has_config, choose_weight_files
+from creche.engine.models.files import check_has_config, choose_dense_files, choose_weight_files
 from creche.engine.models.generation import read_generation_config
-from creche.engine.models.hub import TEMPLATE_FILES, Repository, check_cached, fetch, open_repository
+from creche.engine.models.hub import (
+    MODULE_CONFIGS,
+    TEMPLATE_FILES,
+    Repository,
+    check_cached,
+    fetch,
+    open_repository,
+)
 from creche.engine.models.overrides import read_config_fields
+from creche.engine.models.pooling import sentence_files
 from creche.engine.models.recognition import read_model_config
 from creche.engine.models.tying import settle_tying
 from creche.engine.options import Options
@@ -28,7 +36,9 @@ class Checkpoint:
 def find_checkpoint(model: str, options: Options) -> Checkpoint:
     """Blocks while it downloads. A model that cannot run is refused before its weights are fetched."""
     repository = open_repository(model, options)
-    check_cached(repository, ["config.json", "generation_config.json"], options)
+    check_cached(
+        repository, ["config.json", "generation_config.json", *sentence_files.FILES, MODULE_CONFIGS], options
+    )
     check_has_config(repository)
     folder = repository.folder
     config = read_model_config(folder, options.hf_overrides, options)
@@ -43,10 +53,10 @@ def find_checkpoint(model: str, options: Options) -> Checkpoint:
         raise StartupError(
             f"{model} has shards but no index of them, which transformers needs: download or save it again"
         )
-    files = fetch(repository, chosen.names, options)
+    files = fetch(repository, chosen.names + choose_dense_files(repository, config.dense_layers), options)
     if config.foreign:
         config = attrs.evolve(config, foreign=attrs.evolve(config.foreign, weights_entry=chosen.entry))
-    else:
+    elif config.pooler is None:
         config = settle_tying(config, files)
     return Checkpoint(folder, tokenizer_folder, config, generation, files=files)
 

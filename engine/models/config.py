@@ -1,14 +1,17 @@
 """What a checkpoint's JSON files say about the model. Read without torch, so that mistakes show at once."""
 
 import re
+from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import attrs
 import msgspec
 
 from creche.engine.errors import StartupError, first_line
 from creche.engine.pooler import Pooler
+from creche.kernels.choice import Activation
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -68,6 +71,43 @@ class Foreign:
 
 
 @attrs.frozen
+class Encoding:
+    """What an encoder has and a decoder lacks. It adds to each token's embedding that of its *place*."""
+
+    activation: Activation
+    num_types: int
+    num_positions: int
+    padding_id: int | None = None  # if set, positions count from it, and pass over that token
+
+    @property
+    def first_position(self) -> int:
+        return 0 if self.padding_id is None else self.padding_id + 1
+
+    def places(self, token_ids: Sequence[int], second_segment: int | None) -> list[int]:
+        """For each token of a whole prompt, its type times `num_positions`, plus its position."""
+        padding = self.padding_id
+        places = list(range(self.first_position, self.first_position + len(token_ids)))
+        if padding is not None and padding in token_ids:
+            counts = accumulate(int(token_id != padding) for token_id in token_ids)
+            places = [padding + n * (t != padding) for t, n in zip(token_ids, counts, strict=True)]
+        if second_segment is not None and self.num_types > 1:
+            places[second_segment:] = [place + self.num_positions for place in places[second_segment:]]
+        return places
+
+
+@attrs.frozen
+class Dense:
+    """A layer that a pooled vector passes through."""
+
+    name: str
+    num_inputs: int
+    num_outputs: int
+    has_bias: bool = True
+    activation: Activation | None = None
+    file: str | None = None  # that holds it, if the model's own files do not
+
+
+@attrs.frozen
 class ModelConfig:
     vocab_size: int
     hidden_size: int
@@ -89,6 +129,19 @@ class ModelConfig:
     quant_format: QuantFormat | None = None
     foreign: Foreign | None = None
     pooler: Pooler | None = None  # with one, the model pools and cannot generate
+    dense_layers: tuple[Dense, ...] = ()
+    encoding: Encoding | None = None
+
+    @property
+    def head_size(self) -> int:
+        """The width of what the head gives for a token: its logits, or a pooling model's vector."""
+        if self.pooler is None:
+            return self.vocab_size
+        return self.dense_layers[-1].num_outputs if self.dense_layers else self.hidden_size
+
+    def packs_head(self, bits: int | None) -> bool:
+        """Whether the head for logits is a matrix of its own, given the `bits` that weights are quantized to."""
+        return self.pooler is None and bool(self.foreign or bits or not self.tied_embeddings)
 
     @property
     def qkv_size(self) -> int:
@@ -99,7 +152,8 @@ class ModelConfig:
         """The number of weights that a token passes through in the layers. Each costs it one multiply-add."""
         if self.foreign:
             return max(self.foreign.num_linear_weights - self.vocab_size * self.hidden_size, 1)
-        widths = self.num_layers * (self.qkv_size + self.num_heads * self.head_dim + 3 * self.intermediate_size)
+        mlp = (2 if self.encoding else 3) * self.intermediate_size
+        widths = self.num_layers * (self.qkv_size + self.num_heads * self.head_dim + mlp)
         if mixture := self.mixture:
             widths += 3 * len(mixture.layers) * (mixture.num_active * mixture.size - self.intermediate_size)
         return self.hidden_size * widths
@@ -130,7 +184,7 @@ class GenerationConfig:
 
 def read_json(path: Path, kind: type[Parsed]) -> Parsed:
     try:
-        fields = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, Any])
+        fields = msgspec.json.decode(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except (msgspec.DecodeError, UnicodeError) as error:

@@ -1,4 +1,4 @@
-"""The decoder of every native family, written once in terms of the ops."""
+"""The decoder of every native family, written once in terms of the ops. With other parts, it is an encoder."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,7 +8,7 @@ import attrs
 from torch import Tensor
 
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.layers import Activations, Layer
+from creche.engine.models.layers import Activations, Layer, Norm
 from creche.kernels.ops import Batch, Matrix, Ops
 
 
@@ -44,15 +44,19 @@ class Decoder:
     max_length: int
     embedding: Matrix
     layers: tuple[Layer, ...]
-    final_norm: Tensor
+    final_norm: Norm
     lm_head: Matrix
+    places: Tensor | None = None  # an encoder's embeddings of token types and positions: see `Encoding`
 
     def forward(self, batch: Batch, caches: Sequence[Tensor], x: Activations) -> None:
         """Stops short of the last feed-forward. No cache depends on it, so most prompt tokens never need it."""
         batch = attrs.evolve(batch, notes={})
         self._embed(x.hidden, batch.token_ids)
+        if self.places is not None:
+            assert batch.places is not None
+            self.ops.add_lookup(x.hidden, self.places, batch.places)
         for layer, cache in zip(self.layers, caches, strict=True):
-            self._norm(x, layer.mixer_norm)
+            layer.mixer_norm.apply(self.ops, x)
             with self._adding_to(x.hidden):
                 layer.mixer.add(self.ops, x, cache, batch)
             if layer is not self.layers[-1]:
@@ -60,18 +64,15 @@ class Decoder:
 
     def final_hidden(self, x: Activations) -> None:
         self._feed_forward(self.layers[-1], x)
-        self._norm(x, self.final_norm)
+        self.final_norm.apply(self.ops, x)
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         return self.ops.record(calls)
 
     def _feed_forward(self, layer: Layer, x: Activations) -> None:
-        self._norm(x, layer.feed_forward_norm)
+        layer.feed_forward_norm.apply(self.ops, x)
         with self._adding_to(x.hidden):
             layer.feed_forward.add(self.ops, x)
-
-    def _norm(self, x: Activations, weight: Tensor) -> None:
-        self.ops.rms_norm(x.normed, x.hidden, weight, self.config.norm_eps)
 
     # Ranks exchange tensors in the next three methods, so `ShardedDecoder` overrides them.
 

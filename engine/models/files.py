@@ -8,7 +8,7 @@ from pathlib import PurePath
 import attrs
 
 from creche.engine.errors import StartupError
-from creche.engine.models.config import read_json
+from creche.engine.models.config import Dense, read_json
 from creche.engine.models.hub import Repository, not_cached
 
 log = logging.getLogger(__name__)
@@ -86,6 +86,16 @@ def choose_weight_files(repository: Repository, named: object = None) -> WeightF
     raise StartupError(
         f"{repository.name} has no weights: download its safetensors files, or give --load-format dummy"
     )
+
+
+def choose_dense_files(repository: Repository, layers: Sequence[Dense]) -> tuple[str, ...]:
+    """sentence-transformers saves each dense layer in a folder of its own."""
+    names = tuple(layer.file for layer in layers if layer.file)
+    for name in names:
+        pickled = str(PurePath(name).with_name("pytorch_model.bin"))
+        if not _has(repository, name) and _has(repository, pickled):
+            raise StartupError(f"{repository.name}/{PurePath(name).parent} {PICKLES[1]}")
+    return _complete(repository, WeightFiles(names, None)).names
 
 
 def _named(repository: Repository, name: object) -> WeightFiles:

@@ -13,6 +13,7 @@ from creche.engine.options import Options
 
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
 TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+MODULE_CONFIGS = "[0-9]*_*/config.json"  # sentence-transformers' folders, such as 1_Pooling
 
 
 @attrs.frozen
@@ -40,7 +41,8 @@ def open_repository(name: str, options: Options) -> Repository:
     except Exception as error:
         return _open_cached(name, options, error)
     patterns = [*SMALL_FILES, "*.py"] if options.trust_remote_code else SMALL_FILES
-    small = [file for file in files if _matches(file, TEMPLATE_FILES if "/" in file else patterns)]
+    nested = [*TEMPLATE_FILES, MODULE_CONFIGS]
+    small = [file for file in files if _matches(file, nested if "/" in file else patterns)]
     return Repository(name, _download(name, options, small, show_bar=False), frozenset(files), on_hub=True)
 
 

@@ -1,11 +1,15 @@
-"""The parts that a layer is made of. Each reads `x.normed`, and adds its output to `x.hidden`."""
+"""The parts that a layer is made of.
+
+A norm fills `x.normed` from `x.hidden`. Each other part reads `x.normed`, and adds its output to `x.hidden`.
+"""
 
 import attrs
 import torch
 from torch import Tensor
 
 from creche.engine.models.config import ModelConfig
-from creche.kernels.ops import Attention, Batch, Experts, Matrix, Ops
+from creche.kernels.choice import Activation
+from creche.kernels.ops import Attention, Batch, Experts, LayerNorm, Matrix, Ops
 
 
 @attrs.frozen(eq=False)
@@ -30,6 +34,28 @@ class Activations:
         return Activations(*(buffer[:num_tokens] for buffer in attrs.astuple(self, recurse=False)))
 
 
+@attrs.frozen(eq=False)
+class RmsNorm:
+    weight: Tensor
+    eps: float
+
+    def apply(self, ops: Ops, x: Activations) -> None:
+        ops.rms_norm(x.normed, x.hidden, self.weight, self.eps)
+
+
+@attrs.frozen(eq=False)
+class PostNorm:
+    """An encoder's, which norms the residual stream itself."""
+
+    norm: LayerNorm
+
+    def apply(self, ops: Ops, x: Activations) -> None:
+        ops.layer_norm(x.normed, x.hidden, self.norm)
+
+
+Norm = RmsNorm | PostNorm
+
+
 @attrs.frozen(eq=False, kw_only=True)
 class SelfAttention:
     qkv: Matrix
@@ -46,6 +72,31 @@ class SelfAttention:
         ops.rope_and_store(x.qkv, self.rotations, cache, batch)
         ops.attend(x.attended, x.qkv, cache, batch, self.rule)
         ops.add_linear(x.hidden, x.attended, self.output)
+
+
+@attrs.frozen(eq=False)
+class MutualAttention:
+    """An encoder's: each token sees all of its row."""
+
+    qkv: Matrix
+    output: Matrix
+    head_dim: int
+
+    def add(self, ops: Ops, x: Activations, cache: Tensor, batch: Batch) -> None:
+        ops.linear(x.qkv, x.normed, self.qkv)
+        ops.attend_mutually(x.attended, x.qkv, batch, self.head_dim)
+        ops.add_linear(x.hidden, x.attended, self.output)
+
+
+@attrs.frozen(eq=False)
+class PlainMlp:
+    up: Matrix
+    down: Matrix
+    activation: Activation
+
+    def add(self, ops: Ops, x: Activations) -> None:
+        ops.activated_linear(x.gated, x.normed, self.up, self.activation)
+        ops.add_linear(x.hidden, x.gated, self.down)
 
 
 @attrs.frozen(eq=False)
@@ -70,7 +121,7 @@ class SparseMlp:
 
 @attrs.frozen(eq=False, kw_only=True)
 class Layer:
-    mixer_norm: Tensor
-    mixer: SelfAttention  # the only part through which a token sees others, and so the only one with a cache
-    feed_forward_norm: Tensor
-    feed_forward: Mlp | SparseMlp
+    mixer_norm: Norm
+    mixer: SelfAttention | MutualAttention  # the only part through which a token sees others, or has a cache
+    feed_forward_norm: Norm
+    feed_forward: Mlp | SparseMlp | PlainMlp

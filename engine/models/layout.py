@@ -4,7 +4,7 @@ import math
 
 import attrs
 
-from creche.engine.models.config import ModelConfig
+from creche.engine.models.config import Dense, ModelConfig
 from creche.engine.models.families import FAMILIES
 from creche.engine.models.families.family import ExpertNames
 from creche.engine.models.sharding import Shard
@@ -63,6 +63,11 @@ def embedding_of(config: ModelConfig, shard: Shard) -> Projection:
 def head_of(config: ModelConfig, shard: Shard) -> Projection:
     name = EMBEDDING if config.tied_embeddings else HEAD
     return Projection(name, config.vocab_size, config.hidden_size, outputs=shard.vocabulary)
+
+
+def dense_of(dense: Dense) -> Projection:
+    """Every rank holds all of it."""
+    return Projection(dense.name, dense.num_outputs, dense.num_inputs, dense.has_bias, quantizable=False)
 
 
 def layer_of(config: ModelConfig, index: int, shard: Shard) -> LayerLayout:

@@ -9,11 +9,14 @@ import attrs
 import msgspec
 
 from creche.engine.errors import StartupError
-from creche.engine.models.config import Mixture, ModelConfig, Positive, Rope, Size, convert
+from creche.engine.models.config import Mixture, ModelConfig, Positive, QuantFormat, Rope, Size, convert
 from creche.engine.models.context import context_length
-from creche.engine.models.families import FAMILIES, SWITCHES
+from creche.engine.models.families import ENCODERS, FAMILIES, SWITCHES
 from creche.engine.models.families.family import Family
 from creche.engine.models.overrides import read_config_fields
+from creche.engine.models.pooling.encoders import is_encoder, read_encoder_config
+from creche.engine.models.pooling.flags import choose_task
+from creche.engine.models.pooling.poolers import with_pooler
 from creche.engine.models.quantization.formats import read_quant_format
 from creche.engine.options import Options
 
@@ -72,6 +75,10 @@ def read_model_config(
     if fields.get("is_causal") is False:
         raise StartupError(f"{path} says that its attention is not causal: use a model that generates text")
     quant_format = read_quant_format(fields, path, options.quantization)
+    if task := choose_task(folder, fields, options):
+        return with_pooler(_pooling_body(fields, path, options, quant_format), task, folder, fields, options)
+    if options.pooler_config:
+        log.warning("--pooler-config has no effect on a model that generates. To pool, give --runner pooling")
     reason = "--model-impl transformers was given"
     if options.model_impl != "transformers":
         try:
@@ -94,6 +101,24 @@ def read_model_config(
     from creche.engine.models.transformers.config import read_foreign_config  # takes seconds to import
 
     return read_foreign_config(folder, fields, options)
+
+
+def _pooling_body(
+    fields: Mapping[str, Any], path: Path, options: Options, quant_format: QuantFormat | None
+) -> ModelConfig:
+    if options.model_impl == "transformers":
+        raise StartupError("a model on its code in transformers cannot pool: leave out --model-impl")
+    if is_encoder(fields):
+        if quant_format:
+            raise StartupError("4-bit encoders are not supported: use 16-bit weights, with --quantization int8")
+        return read_encoder_config(fields, path)
+    try:
+        return attrs.evolve(_native(fields, path), quant_format=quant_format)
+    except _NotNativeError as error:
+        raise StartupError(
+            f"creche cannot embed or score with this model, since {error}: "
+            f"use one of those decoders, or an encoder among {', '.join(ENCODERS)}"
+        ) from None
 
 
 def _native(fields: Mapping[str, Any], path: Path) -> ModelConfig:

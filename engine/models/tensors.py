@@ -6,6 +6,7 @@ transformers saves and loads one model under several sets of names. Here they ar
 import os
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 
 import attrs
 from safetensors import SafetensorError, safe_open
@@ -24,6 +25,14 @@ NEEDLESS = re.compile(
     r"|(model\.)?(v_head|value_head|mtp)\..*"
 )
 FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+
+# An encoder's names: saved with a head or without, and as TensorFlow had them.
+RENAMINGS = (
+    (re.compile(r"^(bert|roberta)\."), ""),
+    (re.compile(r"^embeddings\.word_embeddings"), EMBEDDING),
+    (re.compile(r"LayerNorm\.gamma$"), "LayerNorm.weight"),
+    (re.compile(r"LayerNorm\.beta$"), "LayerNorm.bias"),
+)
 
 _PLAIN = ExpertNames()
 # Each family's own words for its experts, with the plain ones that transformers also takes.
@@ -62,6 +71,8 @@ def list_tensors(files: Sequence[str]) -> dict[str, Entry]:
 def plain_name(name: str) -> str:
     if name.startswith(("embed_tokens.", "layers.", "norm.")):  # saved from the model without its head
         name = f"model.{name}"
+    for pattern, plain in RENAMINGS:
+        name = pattern.sub(plain, name)
     return ".".join(_SYNONYMS.get(word, word) for word in name.split("."))
 
 
@@ -69,7 +80,13 @@ def missing(name: str) -> StartupError:
     if name == f"{HEAD}.weight":
         return StartupError(
             f"the checkpoint has no tensor {name}, and does not tie it to the embedding, "
-            "so it cannot generate text: use one that was saved as a causal language model"
+            "so it cannot generate text: use one that was saved as a causal language model, "
+            "or give --runner pooling for its embeddings"
+        )
+    if name.startswith(("score.", "classifier.", "pooler.")):
+        return StartupError(
+            f"the checkpoint has no tensor {name}, so it cannot classify or score text: "
+            "use one that was saved for sequence classification"
         )
     return StartupError(f"the checkpoint has no tensor {name}: {MISMATCH}")
 
@@ -80,13 +97,13 @@ def check_needless(unread: Sequence[str], cut_from: int | None) -> None:
     `cut_from` is the first layer that `--hf-overrides` cut off, if it sets their number.
     """
     for name in sorted(unread):
-        layer = re.match(r"(\w+\.)?(layers|h)\.(\d+)\.", name)
+        layer = re.match(r"(\w+\.)?(layers|h|encoder\.layer)\.(\d+)\.", name)
         if NEEDLESS.fullmatch(name) or (layer and cut_from is not None and int(layer[3]) >= cut_from):
             continue
         if name.startswith(("score.", "classifier.", "qa_outputs.")):
             raise StartupError(
                 f"the checkpoint has an extra tensor {name}, so it scores text and does not generate it: "
-                "use a causal language model"
+                "use a causal language model, or give --convert classify"
             )
         raise StartupError(f"the checkpoint has an extra tensor {name}: {MISMATCH}")
 
@@ -109,6 +126,8 @@ def _entries(path: str) -> Iterator[Entry]:
 def _unfused(entry: Entry) -> Iterator[tuple[str, Entry]]:
     """`gate_up_proj` is [experts, 2 * inner, hidden], gate first; `down_proj` is [experts, hidden, inner]."""
     name = plain_name(entry.name)
+    if name.startswith("linear."):  # sentence-transformers' dense layers differ only in their folders
+        name = f"{PurePath(entry.path).parent.name}.{name}"
     if not ((fused := FUSED.fullmatch(name)) and len(entry.shape) == 3):
         yield name, entry
         return

@@ -66,6 +66,9 @@ class Driver(Protocol):
         Returns a function that gives their readings. Call it once the next fence has passed.
         """
 
+    def fetch(self, tensor: Tensor) -> Tensor:
+        """A copy on the host, which may be read once the next fence has passed."""
+
     def fence(self) -> Fence: ...
 
     def swap_space(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
@@ -102,6 +105,9 @@ class CpuDriver:
 
     def read(self, logits: Tensor, lines: Sequence[Line], first: int) -> Callable[[], list[Reading]]:
         return read_logits(self._decoder.ops, logits, lines).copy
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
 
     def fence(self) -> Fence:
         return Passed()

@@ -84,6 +84,7 @@ class Forward(Message, frozen=True):
     # A token may still be being sampled, by the step before. For each token up to the last such one, this has
     # the line of that step's logits to take it from, or -1 if it is known.
     feed: Sequence[int] = ()
+    places: Sequence[int] = ()  # for an encoder, one for each token but the padding
 
 
 class Project(Message, frozen=True):

@@ -17,6 +17,8 @@ from creche.engine.models.caches import CacheSpec
 from creche.engine.models.decoder import AnyDecoder, Decoder
 from creche.engine.models.identity import Identity
 from creche.engine.models.layout import EMBEDDING
+from creche.engine.models.pooling.assembly import assemble_pooling
+from creche.engine.models.pooling.model import PoolingModel
 from creche.engine.models.sharded import ShardedDecoder
 from creche.engine.models.sharding import split_vocabulary
 from creche.engine.models.weights import DummyWeights, Weights
@@ -61,11 +63,16 @@ class LoadedModel:
         """This model, connected to the other ranks. A shard may be read before its group exists."""
         if group is None:
             return self
-        assert isinstance(self.decoder, Decoder)
         vocabularies = tuple(split_vocabulary(self.decoder.config, self.options.tensor_parallel_size))
-        decoder = ShardedDecoder(
-            **attrs.asdict(self.decoder, recurse=False), group=group, vocabularies=vocabularies
-        )
+
+        def sharded(decoder: AnyDecoder) -> Decoder:
+            assert isinstance(decoder, Decoder)
+            return ShardedDecoder(
+                **attrs.asdict(decoder, recurse=False), group=group, vocabularies=vocabularies
+            )
+
+        own = self.decoder
+        decoder = attrs.evolve(own, body=sharded(own.body)) if isinstance(own, PoolingModel) else sharded(own)
         return attrs.evolve(self, decoder=decoder, group=group)
 
 
@@ -127,7 +134,7 @@ def read_decoder(
             assembly = Assembly(
                 config, weights, ops, dtype=dtype, bits=options.bits, on_read=on_read, shard=sizing.shard
             )
-            decoder = assembly.decoder(max_length)
+            decoder = assemble_pooling(assembly, max_length) if config.pooler else assembly.decoder(max_length)
             assembly.check_nothing_is_left(truncated="num_hidden_layers" in (options.hf_overrides or {}))
     return_freed_memory()
     return decoder
@@ -139,15 +146,14 @@ def complete_model(
     options = assignment.options
     summary = (
         f"Back end {backend}; weights {sizing.weights_format}, {sizing.weight_bytes / GIB:.2f} GiB; "
-        f"KV {sizing.kv_dtype}, {num_blocks * options.block_size:,} tokens in up to "
-        f"{num_blocks * sizing.block_bytes / GIB:.2f} GiB"
+        f"{sizing.describe_kv(num_blocks)}"
     )
     matchers = None
     # If the vocabulary does not load, the sandbox fails in the same way, and refuses requests with a grammar.
     with suppress(ValueError):
         matchers = (
             Matchers(assignment.vocabulary.load(), time.thread_time)
-            if assignment.vocabulary and assignment.rank == 0
+            if assignment.vocabulary and assignment.rank == 0 and not sizing.config.pooler
             else None
         )
     return LoadedModel(

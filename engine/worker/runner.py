@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import chain, islice
 
 import attrs
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from creche.engine.device.protocol import Copy, DeviceInfo, Logprob, Opening, Recipe, RowResult, Speed, Steering
 from creche.engine.models.layers import Activations
+from creche.engine.pooler import Pooler
 from creche.engine.worker.backlog import ReadyRow
 from creche.engine.worker.drafting.checking import FindLate, check_drafts, parts_of
 from creche.engine.worker.driver import Fence
@@ -31,13 +32,11 @@ class Launched:
 
     rows: Sequence[ReadyRow]
     fence: Fence
-    _counts: Sequence[int]  # how many lines of logits each row has
-    _readers: Sequence[Callable[[], list[Reading]]]
+    _collect: Callable[[], list[RowResult]]
 
     def results(self) -> list[RowResult]:
         self.fence.synchronize()
-        readings = chain.from_iterable(read() for read in self._readers)
-        return [_result(row, list(islice(readings, n))) for row, n in zip(self.rows, self._counts, strict=True)]
+        return self._collect()
 
 
 class Runner:
@@ -60,11 +59,12 @@ class Runner:
             positions=ops.empty((max_tokens,), torch.int32),
             table_starts=ops.empty((max_tokens,), torch.int32),
             tables=ops.empty((self._tables.buffer_length,), torch.int32),
+            places=ops.empty((max_tokens,), torch.int32) if config.encoding else None,
         )
         driver.scatter(self._batch.tables, [PADDING_START], [self.store.padding_block])
         self._activations = Activations.empty(config, ops, max_tokens)
         self._picked = Activations.empty(config, ops, driver.max_lines)  # of the tokens that need logits
-        self._logits = ops.empty((driver.max_lines, config.vocab_size), torch.float32)
+        self._logits = ops.empty((driver.max_lines, config.head_size), torch.float32)
 
         # Recordings by size. Unbounded on a GPU, where evicting one would discard its CUDA graph.
         self._forward = lru_cache(maxsize=None if driver.warm_sizes else 128)(self._record_forward)
@@ -110,6 +110,7 @@ class Runner:
                 table_indices=tables.indices,
                 table_blocks=tables.blocks,
                 feed=[fed.get(index, -1) for index in range(max(fed, default=-1) + 1)],
+                places=self._places(rows),
             )
         )
 
@@ -117,6 +118,8 @@ class Runner:
         self, rows: Sequence[ReadyRow], logits_of: Callable[[list[int]], Tensor] | None = None
     ) -> Launched:
         """Start sampling and scoring `rows`, which are those of the last forward pass that are still wanted."""
+        if pooler := self._decoder.config.pooler:
+            return self._read_out(rows, pooler)
         lines: list[Line] = []
         counts, readers = [], []
         self._last_lines = {}
@@ -129,7 +132,7 @@ class Runner:
             some = lines[first : first + self._driver.max_lines]
             logits = (logits_of or self.logits)([line.index for line in some])
             readers.append(self._driver.read(logits, some, first))
-        return Launched(rows, self._driver.fence(), counts, readers)
+        return Launched(rows, self._driver.fence(), partial(_sampled, rows, counts, readers))
 
     def logits(self, indices: list[int]) -> Tensor:
         """The logits of up to `max_lines` tokens of the last forward pass. The next call overwrites them."""
@@ -150,7 +153,7 @@ class Runner:
             self._warm(size)
         config, options = self._decoder.config, self._model.options
         per_token = config.num_layer_weights
-        sample_cost = config.vocab_size * config.hidden_size / per_token
+        sample_cost = config.head_size * config.hidden_size / per_token
         context_cost = 2 * config.num_layers * config.num_heads * config.head_dim / per_token
 
         size = min(16, options.block_size, options.max_num_batched_tokens, self._decoder.max_length)
@@ -189,6 +192,25 @@ class Runner:
             last.synchronize()
             last = self._driver.fence()
 
+    def _places(self, rows: Sequence[ReadyRow]) -> list[int]:
+        places: list[int] = []
+        if encoding := self._decoder.config.encoding:
+            for row in rows:
+                readout = row.opening.recipe.readout
+                places += encoding.places(row.token_ids, readout.second_segment if readout else None)
+        return places
+
+    def _read_out(self, rows: Sequence[ReadyRow], pooler: Pooler) -> Launched:
+        """A pooling model's head gives vectors where another's gives logits."""
+        indices = [
+            self._first_index(row) + (len(row.token_ids) - 1 if pooler.method == "last" else 0)
+            for row in rows
+            if row.samples
+        ]
+        driver, size = self._driver, self._driver.max_lines
+        parts = [driver.fetch(self.logits(indices[at : at + size])) for at in range(0, len(indices), size)]
+        return Launched(rows, driver.fence(), partial(_pooled, rows, parts, pooler.width))
+
     def _first_index(self, row: ReadyRow) -> int:
         return self._offsets[row.residency_id] + row.start
 
@@ -201,6 +223,9 @@ class Runner:
         driver.upload(batch.token_ids, forward.token_ids)
         driver.upload(batch.positions, forward.positions)
         driver.upload(batch.table_starts, forward.table_starts)
+        if batch.places is not None:
+            num_padding = len(forward.token_ids) - len(forward.places)
+            driver.upload(batch.places, [*forward.places, *[0] * num_padding])
         if forward.table_indices:
             driver.scatter(batch.tables, forward.table_indices, forward.table_blocks)
         if forward.feed:
@@ -239,6 +264,19 @@ class Runner:
             self._decoder.head(logits, picked)
 
         return self._driver.record(calls, size), picked.hidden, logits
+
+
+def _pooled(rows: Sequence[ReadyRow], parts: Sequence[Tensor], width: int) -> list[RowResult]:
+    vectors = (vector[:width].tobytes() for part in parts for vector in part.numpy())
+    return [row.pooled(next(vectors)) if row.samples else row.succeed(None, ()) for row in rows]
+
+
+def _sampled(
+    rows: Sequence[ReadyRow], counts: Sequence[int], readers: Sequence[Callable[[], list[Reading]]]
+) -> list[RowResult]:
+    """`counts` has how many lines of logits each row has."""
+    readings = chain.from_iterable(read() for read in readers)
+    return [_result(row, list(islice(readings, n))) for row, n in zip(rows, counts, strict=True)]
 
 
 def _result(row: ReadyRow, readings: Sequence[Reading]) -> RowResult:

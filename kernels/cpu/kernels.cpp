@@ -8,11 +8,12 @@
 #include "linear.h"
 #include "norm.h"
 #include "sample.h"
+#include "whole_rows.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 struct Call {
-  enum : int64_t { kEmbed, kNorm, kLinear, kRope, kAttend, kSample, kExperts } kind;
+  enum : int64_t { kEmbed, kNorm, kLinear, kRope, kAttend, kSample, kExperts, kLookup, kLayerNorm, kMutual, kPool } kind;
   union {
     Embed embed;
     Norm norm;
@@ -20,6 +21,10 @@ struct Call {
     Paged paged;
     Sample sample;
     Mixture mixture;
+    Lookup lookup;
+    LayerNorm layer_norm;
+    Mutual mutual;
+    Pooling pooling;
     int64_t fields[23];
   };
 };
@@ -36,6 +41,10 @@ EXPORT void creche_run(const char* records, int64_t count) {
       case Call::kAttend: with_dtype(call.paged.dtype, [&](auto t) { attend<decltype(t)>(call.paged); }); break;
       case Call::kSample: sample(call.sample); break;
       case Call::kExperts: add_experts(call.mixture); break;
+      case Call::kLookup: add_lookup(call.lookup); break;
+      case Call::kLayerNorm: layer_norm(call.layer_norm); break;
+      case Call::kMutual: attend_mutually(call.mutual); break;
+      case Call::kPool: pool_rows(call.pooling); break;
     }
   }
 }

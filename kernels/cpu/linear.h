@@ -7,7 +7,7 @@
 #include "formats.h"
 #include "threads.h"
 
-enum class Finish : int64_t { kStore, kAdd, kGate };
+enum class Finish : int64_t { kStore, kAdd, kGate, kGelu, kGeluTanh, kRelu, kTanh };
 
 struct Linear {
   float* out;
@@ -24,31 +24,52 @@ struct Embed {
   Matrix table;
 };
 
+struct Lookup {
+  float* out;
+  const float* table;
+  const int32_t* indices;
+  int64_t num_tokens, width;
+};
+
 // The input, as its format wants it.
 struct Lines {
   const char* data;
   int64_t stride;
 };
 
-// The sums of one row and one panel.
-INLINE void finish(const Linear& op, int64_t row, int64_t panel, Vec first, Vec second) {
-  const int64_t width = op.matrix.num_outputs;
-  float* out = op.out + row * width;
-  if (const float* bias = op.matrix.bias) {
-    first += load(bias + panel * kPanelWidth), second += load(bias + panel * kPanelWidth + kLanes);
-  }
-  if (op.finish == Finish::kGate) return store(out + panel * kLanes, silu(first) * second, width - panel * kLanes);
-  int64_t at = panel * kPanelWidth;
-  for (Vec sum : {first, second}) {
-    if (at < width) store(out + at, op.finish == Finish::kAdd ? load(out + at, width - at) + sum : sum, width - at);
-    at += kLanes;
-  }
-}
-
 // sums: [rows][panels][2]. Out of line, so that every shape of tile shares it.
 __attribute__((noinline)) inline void finish_tile(const Linear& op, int64_t row, int rows, int64_t panel, int panels, int64_t gap, const Vec* sums) {
-  for (int r = 0; r < rows; r++) {
-    for (int p = 0; p < panels; p++, sums += 2) finish(op, row + r, panel + p * gap, sums[0], sums[1]);
+  const int64_t width = op.matrix.num_outputs;
+  const float* const bias = op.matrix.bias;
+  float* const lines = op.out + row * width;
+  // Calls f with the line of `out` and the two biased sums, for each row of each panel.
+  auto each = [&](auto f) LAMBDA {
+    for (int p = 0; p < panels; p++, panel += gap) {
+      for (int r = 0; r < rows; r++) {
+        Vec first = sums[2 * (r * panels + p)], second = sums[2 * (r * panels + p) + 1];
+        if (bias) first += load(bias + panel * kPanelWidth), second += load(bias + panel * kPanelWidth + kLanes);
+        f(lines + r * width, first, second);
+      }
+    }
+  };
+  // Stores f(sum, where it goes, the lanes that are left there).
+  auto store_each = [&](auto f) LAMBDA {
+    each([&](float* line, Vec first, Vec second) LAMBDA {
+      float* const at = line + panel * kPanelWidth;
+      const int64_t left = width - panel * kPanelWidth;
+      store(at, f(first, at, left), left);
+      if (left > kLanes) store(at + kLanes, f(second, at + kLanes, left - kLanes), left - kLanes);
+    });
+  };
+  switch (op.finish) {
+    case Finish::kStore: return store_each([](Vec sum, float*, int64_t) LAMBDA { return sum; });
+    case Finish::kAdd: return store_each([](Vec sum, float* at, int64_t left) LAMBDA { return load(at, left) + sum; });
+    case Finish::kGate:
+      return each([&](float* line, Vec gate, Vec up) LAMBDA { store(line + panel * kLanes, silu(gate) * up, width - panel * kLanes); });
+    case Finish::kGelu: return store_each([](Vec sum, float*, int64_t) LAMBDA { return gelu(sum); });
+    case Finish::kGeluTanh: return store_each([](Vec sum, float*, int64_t) LAMBDA { return gelu_tanh(sum); });
+    case Finish::kRelu: return store_each([](Vec sum, float*, int64_t) LAMBDA { return larger(Vec{}, sum); });
+    case Finish::kTanh: return store_each([](Vec sum, float*, int64_t) LAMBDA { return tanh(sum); });
   }
 }
 
@@ -132,5 +153,11 @@ inline void embed(const Embed& op) {
       const char* panel = op.table.panels + id / kPanelWidth * op.table.panel_bytes;
       for (int64_t k = 0; k < width; k++) op.out[token * width + k] = format.weight(panel, k, id % kPanelWidth);
     });
+  });
+}
+
+inline void add_lookup(const Lookup& op) {
+  Pool::get().for_rows(op.num_tokens, [&](int64_t token) {
+    for (int64_t k = 0; k < op.width; k++) op.out[token * op.width + k] += op.table[op.indices[token] * op.width + k];
   });
 }

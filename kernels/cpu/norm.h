@@ -1,4 +1,4 @@
-// RMS norm, of whole rows or of the first few heads in each.
+// RMS norm, of whole rows or of the first few heads in each; and layer norm.
 #pragma once
 
 #include <cmath>
@@ -25,5 +25,30 @@ inline void rms_norm(const Norm& op) {
       for (int64_t i = 0, left = op.width; left > 0; i += kLanes, left -= kLanes)
         store(op.out + at + i, load(x + i, left) * scale * load(weight + i, left), left);
     }
+  });
+}
+
+struct LayerNorm {
+  float *out, *x;
+  const float *weight, *bias;
+  int64_t num_rows, width;
+  double eps;
+};
+
+inline void layer_norm(const LayerNorm& op) {
+  Pool::get().for_rows(op.num_rows, [&](int64_t row) {
+    const int64_t width = op.width;
+    float *x = op.x + row * width, *out = op.out + row * width;
+    Vec sum = {}, squares = {};
+    for (int64_t i = 0; i < width; i += kLanes) sum += load(x + i, width - i);
+    const float mean = sum_lanes(sum) / width;
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec centred = first_lanes(load(x + i, width - i) - mean, width - i, 0);
+      squares = madd(centred, centred, squares);
+    }
+    const float scale = 1 / std::sqrt(sum_lanes(squares) / width + float(op.eps));
+    for (int64_t i = 0, left = width; left > 0; i += kLanes, left -= kLanes)
+      store(x + i, madd((load(x + i, left) - mean) * scale, load(op.weight + i, left), load(op.bias + i, left)), left);
+    std::copy_n(x, width, out);
   });
 }

@@ -11,15 +11,16 @@ import attrs
 import torch
 from torch import Tensor
 
+from creche.kernels.choice import Activation
 from creche.kernels.cpu.arena import Arena
 from creche.kernels.cpu.library import KEY_STRIP, load_library
 from creche.kernels.cpu.packing import DTYPES, Packer, describe
-from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, Matrix, Weight
+from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, LayerNorm, Matrix, Weight
 
 RECORD_BYTES = 192
 
-Kind = IntEnum("Kind", "EMBED NORM LINEAR ROPE ATTEND SAMPLE EXPERTS", start=0)
-Finish = IntEnum("Finish", "STORE ADD GATE", start=0)
+Kind = IntEnum("Kind", "EMBED NORM LINEAR ROPE ATTEND SAMPLE EXPERTS LOOKUP LAYER_NORM MUTUAL POOL", start=0)
+Finish = IntEnum("Finish", "STORE ADD GATE GELU GELU_TANH RELU TANH", start=0)
 
 
 class NativeOps:
@@ -82,6 +83,10 @@ class NativeOps:
         assert out.shape == (len(token_ids), table.num_inputs) and token_ids.dtype == torch.int32
         self._call(Kind.EMBED, out, token_ids, len(token_ids), *describe(table))
 
+    def add_lookup(self, out: Tensor, table: Tensor, indices: Tensor) -> None:
+        assert out.shape == (len(indices), table.shape[1]) and indices.dtype == torch.int32
+        self._call(Kind.LOOKUP, out, table, indices, *out.shape)
+
     def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
         assert out.shape == x.shape and weight.shape == x.shape[1:]
         self._call(Kind.NORM, out, x, weight, *x.shape, 1, x.shape[1], float(eps))
@@ -89,6 +94,10 @@ class NativeOps:
     def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         assert weights.numel() <= qkv.shape[1]
         self._call(Kind.NORM, qkv, qkv, weights, *qkv.shape, *weights.shape, float(eps))
+
+    def layer_norm(self, out: Tensor, x: Tensor, norm: LayerNorm) -> None:
+        assert out.shape == x.shape and norm.weight.shape == norm.bias.shape == x.shape[1:]
+        self._call(Kind.LAYER_NORM, out, x, norm.weight, norm.bias, *x.shape, float(norm.eps))
 
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         self._linear(out, x, matrix, Finish.STORE)
@@ -98,6 +107,9 @@ class NativeOps:
 
     def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         self._linear(out, x, matrix, Finish.GATE)
+
+    def activated_linear(self, out: Tensor, x: Tensor, matrix: Matrix, activation: Activation) -> None:
+        self._linear(out, x, matrix, Finish[activation.upper()])
 
     def add_experts(self, out: Tensor, x: Tensor, scores: Tensor, experts: Experts) -> None:
         assert experts.table is not None and scores.shape == (len(x), len(experts.downs))
@@ -112,6 +124,14 @@ class NativeOps:
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, rule: Attention = CAUSAL) -> None:
         scoring = rule.window, float(rule.scale or cache.shape[-1] ** -0.5), float(rule.soft_cap)
         self._call(Kind.ATTEND, out, qkv, 0, *_paged(qkv, cache, batch), *scoring)
+
+    def attend_mutually(self, out: Tensor, qkv: Tensor, batch: Batch, head_dim: int) -> None:
+        assert qkv.shape == (len(batch.positions), 3 * out.shape[1]) and len(out) == len(qkv)
+        self._call(Kind.MUTUAL, out, qkv, batch.positions, len(out), out.shape[1] // head_dim, head_dim)
+
+    def pool(self, out: Tensor, x: Tensor, batch: Batch, *, takes_max: bool) -> None:
+        assert out.shape == x.shape and len(batch.positions) == len(x)
+        self._call(Kind.POOL, out, x, batch.positions, *x.shape, takes_max)
 
     def log_normalizers(self, logits: Tensor) -> list[float]:
         return self._read_lines(logits, draws_address=0)

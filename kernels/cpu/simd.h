@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 #include <type_traits>
 
 #if defined(__AVX2__)
@@ -209,6 +210,18 @@ INLINE Vec tanh(Vec x) {
   const Vec result = size < 0.15f ? near_zero : (1.f - e) / (1.f + e);
   return x < 0.f ? -result : result;
 }
+
+// x times the normal distribution at x, to within 1e-7 before rounding. The polynomial is a fit of the logarithm of
+// the distribution's tail, which past 6 is too small to matter.
+INLINE Vec gelu(Vec x) {
+  const Vec size = -larger(-larger(-x, x), splat(-6.f));
+  Vec log_tail = splat(2.01296194e-5f);
+  UNROLL for (float c : {-5.07598365e-4f, 5.5131139e-3f, -3.68789263e-2f, -0.318109412f, -0.797912864f, -0.693146555f})
+    log_tail = madd(log_tail, size, splat(c));
+  return madd(-size, exp_negative(log_tail), larger(Vec{}, x));
+}
+
+INLINE Vec gelu_tanh(Vec x) { return 0.5f * x * (1.f + tanh(x * (0.797884561f + 0.0356774081f * x * x))); }
 
 INLINE void relax() {
 #if defined(__x86_64__)

@@ -12,16 +12,17 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from creche.kernels.gpu import attention, packing, per_token, products, routing, sampling, steering
+from creche.kernels.choice import Activation
+from creche.kernels.gpu import attention, packing, per_token, products, routing, sampling, steering, whole_rows
 from creche.kernels.gpu.tiles import Chip, Product, Tiles, attention_tiles, padded, product_tiles, row_class
 from creche.kernels.gpu.tuned import TUNED
-from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, Matrix, Weight
+from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, LayerNorm, Matrix, Weight
 
 SPLIT = 512  # the positions in each split of a context: see attention.py
 MAX_SLOTS = 4096  # for the splits of the contexts that a step spreads
 # A product of fewer rows is bound by memory, and gains more from our kernel's fused finish than from cuBLAS.
 MIN_CUBLAS_ROWS = 17
-ROW_BLOCK, LOGITS_BLOCK = 1024, 4096
+ROW_BLOCK, LOGITS_BLOCK, POOL_BLOCK = 1024, 4096, 128
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
@@ -77,11 +78,19 @@ class TritonOps:
             BLOCK=ROW_BLOCK,
         )
 
+    def add_lookup(self, out: Tensor, table: Tensor, indices: Tensor) -> None:
+        grid = len(out), cdiv(out.shape[1], ROW_BLOCK)
+        self.launch(per_token.add_lookup, grid, out, table, indices, out.shape[1], BLOCK=ROW_BLOCK)
+
     def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
         self._norm(out, x, weight[None], eps)
 
     def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         self._norm(qkv, qkv, weights, eps)
+
+    def layer_norm(self, out: Tensor, x: Tensor, norm: LayerNorm) -> None:
+        args = out, x, norm.weight, norm.bias, x.shape[1], float(norm.eps)
+        self.launch(per_token.layer_norm, (len(x),), *args, **_norm_sizes(x.shape[1]))
 
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         self._linear(out, x, matrix, products.STORE)
@@ -91,6 +100,9 @@ class TritonOps:
 
     def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         self._linear(out, x, matrix, products.GATE)
+
+    def activated_linear(self, out: Tensor, x: Tensor, matrix: Matrix, activation: Activation) -> None:
+        self._linear(out, x, matrix, products.ACTIVATIONS[activation])
 
     def add_experts(self, out: Tensor, x: Tensor, scores: Tensor, experts: Experts) -> None:
         (num_tokens, count), active = scores.shape, experts.num_active
@@ -152,6 +164,23 @@ class TritonOps:
             **common | {"BD": tiles["BD"]},
         )
 
+    def attend_mutually(self, out: Tensor, qkv: Tensor, batch: Batch, head_dim: int) -> None:
+        tiles = attention_tiles(self.chip, 1, head_dim, self.operand_dtype.itemsize)
+        self.launch(
+            whole_rows.attend,
+            (len(out), out.shape[1] // head_dim),
+            *(out, qkv, batch.positions, len(out), head_dim**-0.5),
+            WIDTH=out.shape[1],
+            DIM=head_dim,
+            **{name: tiles[name] for name in ("BM", "BN", "BD", "num_warps")},
+            enable_fp_fusion=False,
+            maxnreg=255,
+        )
+
+    def pool(self, out: Tensor, x: Tensor, batch: Batch, *, takes_max: bool) -> None:
+        grid, args = (len(x), cdiv(x.shape[1], POOL_BLOCK)), (out, x, batch.positions, *x.shape)
+        self.launch(whole_rows.pool, grid, *args, TAKES_MAX=takes_max, BLOCK=POOL_BLOCK, num_warps=1)
+
     def steered(self, logits: Tensor, packed: Tensor) -> Tensor:
         """A copy of the logits, with the adjustments that `steering.pack` has packed."""
         out = torch.empty_like(logits)
@@ -182,7 +211,7 @@ class TritonOps:
 
     def _norm(self, out: Tensor, x: Tensor, weights: Tensor, eps: float) -> None:
         num_parts, width = weights.shape
-        sizes = {"BLOCK": padded(width), "num_warps": min(max(padded(width) // 256, 1), 16), "maxnreg": 128}
+        sizes = _norm_sizes(width)
         self.launch(
             per_token.rms_norm, (len(x), num_parts), out, x, weights, x.shape[1], width, float(eps), **sizes
         )
@@ -281,6 +310,10 @@ def draw_fields(draw: Draw) -> tuple[float, ...]:
     """A draw as the kernel takes it. *Coldness* is 1 / temperature, except that 0 means greedy."""
     coldness = min(max(1 / draw.temperature, 1e-30), 1e30) if draw.temperature else 0.0
     return coldness, float(min(draw.top_k, 1 << 24)), max(draw.top_p, 1e-30), draw.min_p, draw.uniform
+
+
+def _norm_sizes(width: int) -> dict[str, int]:
+    return {"BLOCK": padded(width), "num_warps": min(max(padded(width) // 256, 1), 16), "maxnreg": 128}
 
 
 def _heads(qkv: Tensor, cache: Tensor) -> dict[str, int]:

@@ -12,6 +12,26 @@ def embed(out, table, token_ids, width, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def add_lookup(out, table, indices, width, BLOCK: tl.constexpr):
+    token, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(table + tl.load(indices + token).to(tl.int64) * width + at, at < width)
+    tl.store(out + token * width + at, tl.load(out + token * width + at, at < width) + row, at < width)
+
+
+@triton.jit
+def layer_norm(out, x, weight, bias, width, eps, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    offsets, inside = tl.program_id(0).to(tl.int64) * width + at, at < width
+    values = tl.load(x + offsets, inside, 0.0)
+    values = tl.where(inside, values - tl.sum(values, 0) / width, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 0) / width + eps)
+    values = values * tl.load(weight + at, inside) + tl.load(bias + at, inside)
+    tl.debug_barrier()  # the stores overwrite the line, which other threads may still be loading
+    tl.store(x + offsets, values, inside)
+    tl.store(out + offsets, values.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
 def rms_norm(out, x, weights, stride, width, eps, BLOCK: tl.constexpr):
     """Normalizes one token's line, or one head of it. The product before has already added the residual."""
     at, part = tl.arange(0, BLOCK), tl.program_id(1) * width

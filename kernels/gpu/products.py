@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 STORE, ADD, GATE = 0, 1, 2
+ACTIVATIONS = {"gelu": 3, "gelu_tanh": 4, "relu": 5, "tanh": 6}  # the other ways to finish
 
 
 @triton.jit
@@ -31,8 +32,21 @@ def _nibbles(words, scales, column, k_start, K, GROUP: tl.constexpr, BN: tl.cons
 
 
 @triton.jit
+def _activated(x, FINISH: tl.constexpr):
+    if FINISH == 3:
+        x = 0.5 * x * (1.0 + tl.erf(x * 0.707106781))
+    elif FINISH == 4:
+        x *= tl.sigmoid(x * (1.595769122 + 0.0713548163 * x * x))
+    elif FINISH == 5:
+        x = tl.where(x < 0.0, 0.0, x)
+    elif FINISH == 6:
+        x = 2.0 * tl.sigmoid(2.0 * x) - 1.0
+    return x
+
+
+@triton.jit
 def _store(out, sums, bias, row, live, block, N, FINISH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
-    """Add the bias to a tile of sums, and store, add or gate it. `block` numbers the tile along N."""
+    """Add the bias to a tile of sums, and finish and store it. `block` numbers the tile along N."""
     n = block * BN + tl.arange(0, BN)
     if bias is not None:
         sums += tl.load(bias + n, n < N, 0.0)[None, :]
@@ -45,7 +59,7 @@ def _store(out, sums, bias, row, live, block, N, FINISH: tl.constexpr, BM: tl.co
         targets, inside = out + row[:, None] * N + n[None, :], live[:, None] & (n < N)[None, :]
         if FINISH == 1:
             sums += tl.load(targets, inside, 0.0)
-        tl.store(targets, sums.to(out.dtype.element_ty), inside)
+        tl.store(targets, _activated(sums, FINISH).to(out.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -23,3 +23,11 @@ class Family:
     qk_norm: bool = False  # whether each query and key head is normalized
     windows: Literal["none", "every layer", "by layer"] = "none"  # where `sliding_window` applies
     experts: ExpertNames | None = None
+
+
+@attrs.frozen(kw_only=True)
+class EncoderFamily:
+    """How an encoder's checkpoints differ from BERT's."""
+
+    classifier: tuple[str, str]  # the two matrices of its head for sequence classification
+    counts_from_padding: bool = False  # its first position is the one after the padding token's id

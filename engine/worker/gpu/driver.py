@@ -97,7 +97,7 @@ class GpuDriver:
         self._ops.draw_into(
             sampled, steered, self._send([draw_fields(line.draw) for line in lines], torch.float32)
         )
-        token_ids = self._fetch(sampled)
+        token_ids = self.fetch(sampled)
         scores = (
             self._score(logits, sampled, lines) if any(line.num_top is not None for line in lines) else None
         )
@@ -113,6 +113,9 @@ class GpuDriver:
         return lambda: [
             problems.get(i) or reading(i, token_id) for i, token_id in enumerate(token_ids.tolist())
         ]
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        return self._cuda.pinned(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
 
     def fence(self) -> Fence:
         ended = self._stage([0], torch.int32).copy_(self._one, non_blocking=True)
@@ -138,7 +141,7 @@ class GpuDriver:
         scores = self._ops.empty((len(lines), score_width(max(num_tops))), torch.float32)
         token_ids = torch.where(known < 0, sampled, known)
         self._ops.score_into(scores, logits, token_ids, self._send(num_tops, torch.int32))
-        return self._fetch(scores)
+        return self.fetch(scores)
 
     def _stage(self, values: Any, dtype: torch.dtype) -> Tensor:
         array = np.asarray(values)
@@ -149,9 +152,6 @@ class GpuDriver:
 
     def _send(self, values: Any, dtype: torch.dtype) -> Tensor:
         return self._stage(values, dtype).to(self._cuda.device, non_blocking=True)
-
-    def _fetch(self, tensor: Tensor) -> Tensor:
-        return self._cuda.pinned(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
 
 
 def _reading(line: Line, token_id: int, scores: Tensor | None, vocab_size: int) -> Reading:

@@ -14,6 +14,7 @@ from creche.engine.machine.resources import available_memory_bytes
 from creche.engine.machine.sizing import GIB, size_up
 from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.models.config import ModelConfig
+from creche.engine.pooler import Pooler
 from creche.http.options import ServerOptions
 from creche.http.tenants import Tenants
 
@@ -41,8 +42,11 @@ def _examine(model: str, options: creche.Options) -> Iterator[tuple[str, str]]:
     except creche.StartupError:
         yield "Supported", "no"
         raise
-    yield "Supported", f"yes, on {'its code in transformers' if config.foreign else 'the native decoder'}"
+    native = "the native encoder" if config.encoding else "the native decoder"
+    yield "Supported", f"yes, on {'its code in transformers' if config.foreign else native}"
     yield "Architecture", _architecture(config)
+    if config.pooler:
+        yield "Task", _task(config.pooler)
 
     size = options.tensor_parallel_size
     if options.uses_ray:
@@ -74,6 +78,10 @@ def _examine(model: str, options: creche.Options) -> Iterator[tuple[str, str]]:
         if card
         else sizing.num_blocks(available)
     )
+    if not sizing.block_bytes:
+        yield "  KV", "none, since an encoder keeps nothing between steps"
+        yield "Tokens that fit", f"{sizing.max_length(num_blocks):,} in a request"
+        return
     per_token = f"{sizing.block_bytes / options.block_size / 1024:.1f} KiB a token"
     yield "  KV", f"up to {num_blocks * sizing.block_bytes / GIB:.2f} GiB, {sizing.kv_dtype}, {per_token}"
     yield (
@@ -88,4 +96,14 @@ def _architecture(config: ModelConfig) -> str:
         facts.append(f"a window of {max(config.windows):,}")
     if config.mixture:
         facts.append(f"{config.mixture.num_active} of {config.mixture.num_experts} experts")
+    return ", ".join(facts)
+
+
+def _task(pooler: Pooler) -> str:
+    unit = "dimension" if pooler.task == "embed" else "label"
+    facts = [pooler.task, f"{pooler.width} {unit}{'s' * (pooler.width > 1)}", f"{pooler.method} pooling"]
+    if pooler.activation:
+        facts.append(f"then {pooler.activation}")
+    if pooler.prefix:
+        facts.append(f"with the prompt {pooler.prefix!r}")
     return ", ".join(facts)

@@ -144,7 +144,7 @@ GROUPS = (
         others="cpu-offload-params kv-offloading-backend offload-backend offload-num-in-group offload-params "
         "offload-prefetch-step",
     ),
-    _tuning("pooling", switches="enable-flash-late-interaction", others="override-pooler-config pooler-config"),
+    _tuning("late interaction", switches="enable-flash-late-interaction"),
     _tuning(
         "sleep mode",
         switches="enable-nccl-comm-suspend sleep-mode-offload-cudagraph",

@@ -36,7 +36,6 @@ FEATURES = {
     "a KV type of its own; see --dtype": "kv-cache-dtype=auto override-attention-dtype quantization-param-path",
     "sizing the pool in bytes; see --num-gpu-blocks-override": "kv-cache-memory-bytes",
     "quantization settings for each layer; see --quantization": "quantization-config",
-    "other tasks than generation": "convert=auto|none runner=auto|generate task=auto|generate",
     "images, audio or video": "ec-transfer-config enable-mm-embeds=false mm-encoder-only=false "
     "mm-tensor-refs-config omni=false trust-request-mm-kwargs=false",
     "diffusion models": "diffusion-config",

@@ -10,6 +10,16 @@ from creche.cli.findings import Findings
 from creche.cli.values import BOOLEANS, NO_VALUE, Given, boolean, integer, json_object, number, only
 from creche.engine.options import MAX_BATCHED_TOKENS
 
+# The flag and value that each of the older `--task`s has become.
+TASKS = {
+    "auto": ("--runner", "auto"),
+    "generate": ("--runner", "generate"),
+    "embed": ("--convert", "embed"),
+    "embedding": ("--convert", "embed"),
+    "classify": ("--convert", "classify"),
+    "score": ("--runner", "pooling"),
+}
+
 
 @attrs.frozen
 class Translation:
@@ -50,7 +60,20 @@ def _replicas_backend(values: list[str], given: Given) -> None:
         given["--distributed-executor-backend"] = values
 
 
+def _task(values: list[str], given: Given) -> None:
+    if only(values) not in TASKS:
+        raise ValueError(f"must be one of {', '.join(TASKS)}")
+    name, value = TASKS[only(values)]
+    given.setdefault(name, [value])
+
+
+def _pooler_config(values: list[str], given: Given) -> None:
+    given.setdefault("--pooler-config", values)
+
+
 TRANSLATIONS = {
+    "--task": Translation("Sets `--runner` or `--convert`", _task),
+    "--override-pooler-config": Translation("An older name of `--pooler-config`", _pooler_config),
     "--data-parallel-backend": Translation(
         "With replicas, `ray` sets `--distributed-executor-backend`", _replicas_backend
     ),

@@ -1,0 +1,66 @@
+"""Tiny random pooling checkpoints, and their vectors from a model in this process."""
+
+import json
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModel
+
+from creche.engine.device.protocol import Opening, Readout, Recipe
+from creche.engine.worker.backlog import ReadyRow
+from support.checkpoints import save_tokenizer
+
+
+def save_tiny_pooler(folder, model_type="bert", auto_class=AutoModel, **overrides):
+    """Returns transformers' model."""
+    sizes = {"vocab_size": 263, "hidden_size": 60, "intermediate_size": 100, "num_hidden_layers": 2}
+    settings = sizes | {"num_attention_heads": 3, "max_position_embeddings": 320, "initializer_range": 0.2}
+    if model_type in ("llama", "qwen3"):
+        settings |= {"num_key_value_heads": 1, "head_dim": 20, "pad_token_id": 262, "eos_token_id": 256}
+    torch.manual_seed(0)
+    model = auto_class.from_config(AutoConfig.for_model(model_type, **settings | overrides)).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(0, 0.5)
+        elif "norm" in name.lower():
+            parameter.data.uniform_(0.5, 1.5)
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    return model
+
+
+def write_json(path, value):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(value))
+
+
+def save_modules(folder, *kinds, **configs):
+    """sentence-transformers' files, for a transformer and `kinds`. `configs` are by folder."""
+    paths = ["", *(f"{index}_{kind}" for index, kind in enumerate(kinds, 1))]
+    types = [f"sentence_transformers.models.{kind}" for kind in ("Transformer", *kinds)]
+    write_json(folder / "modules.json", [{"path": p, "type": t} for p, t in zip(paths, types, strict=True)])
+    for path, config in configs.items():
+        write_json(folder / path / "config.json", config)
+
+
+def vectors(runner, prompts, second_segment=None, chunk=None):
+    """[prompts, width], from one step; or, with `chunk`, from a step for each chunk of that many tokens."""
+    readout, length = Readout(chunk is None, second_segment), max(map(len, prompts))
+    per_row, chunk, found = -(-length // 16), chunk or length, {}
+    openings = [
+        Opening(i, tuple(p), Recipe(max_length=len(p) + 1, readout=readout)) for i, p in enumerate(prompts)
+    ]
+    for at in range(0, length, chunk):
+        rows = [
+            ReadyRow(
+                opening=opening,
+                start=at,
+                token_ids=opening.token_ids[at : at + chunk],
+                block_table=range(i * per_row, (i + 1) * per_row),
+                samples=at + chunk >= len(opening.token_ids),
+            )
+            for i, opening in enumerate(openings)
+            if at < len(opening.token_ids)
+        ]
+        found |= {result.residency_id: result.vector for result in runner.run(rows)}
+    return torch.tensor(np.stack([np.frombuffer(found[i], np.float32) for i in range(len(prompts))]))
