@@ -1,4 +1,4 @@
-"""What a pooling model makes of a prompt. The checkpoint decides it, and the door and the worker both read it."""
+"""What a pooling model makes of a prompt. The checkpoint decides it; the door and the worker read it."""
 
 from typing import Literal
 

@@ -140,7 +140,7 @@ class ModelConfig:
         return self.dense_layers[-1].num_outputs if self.dense_layers else self.hidden_size
 
     def packs_head(self, bits: int | None) -> bool:
-        """Whether the head for logits is a matrix of its own, given the `bits` that weights are quantized to."""
+        """Whether the head for logits is a matrix of its own, if weights are quantized to `bits`."""
         return self.pooler is None and bool(self.foreign or bits or not self.tied_embeddings)
 
     @property

@@ -34,7 +34,7 @@ def _dense(assembly: Assembly, dense: Dense) -> DenseLayer:
 
 
 def _encoder(assembly: Assembly, encoding: Encoding, max_length: int) -> Decoder:
-    """BERT norms after each part of a layer, and ours before. So each norm moves to the part that follows it."""
+    """BERT norms after each part of a layer, and ours before. So each norm moves to the next part."""
     config, shard, weights, ops = assembly.config, assembly.shard, assembly.weights, assembly.ops
     hidden, matrix = config.hidden_size, assembly.matrix
 

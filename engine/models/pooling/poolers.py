@@ -128,7 +128,7 @@ def _usual_activation(raw: _Fields, num_labels: int) -> HostActivation:
 
 
 def _tokenizer_limit(folder: Path, config: ModelConfig) -> int | None:
-    """Where sentence-transformers looks next. A plain decoder's tokenizer is not asked, as when it generates."""
+    """Where sentence-transformers looks next. A plain decoder keeps the limit that it generates with."""
     path = folder / "tokenizer_config.json"
     if not (path.exists() and (config.encoding or read_modules(folder))):
         return None

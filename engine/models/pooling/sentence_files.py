@@ -72,8 +72,8 @@ class Stages:
     def method(self) -> Method:
         if len(self.modes) > 1 or self.modes[0] not in METHODS:
             raise StartupError(
-                f"the checkpoint pools by {' and '.join(self.modes)}, which creche does not: use one that pools "
-                f"by one of {', '.join(METHODS)}, or choose another way with --pooler-config"
+                f"the checkpoint pools by {' and '.join(self.modes)}, which creche does not: use one that "
+                f"pools by one of {', '.join(METHODS)}, or choose another way with --pooler-config"
             )
         return METHODS[self.modes[0]]
 
