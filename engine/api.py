@@ -2,47 +2,48 @@
 
 import math
 import random
-import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial
 from itertools import count
-from typing import Literal
+from typing import Literal, Unpack
 
 import trio
 
+from creche.engine import vectors
 from creche.engine.door.door import Door
-from creche.engine.door.intake import Intake
+from creche.engine.door.intake import CheckGrammar, Intake
 from creche.engine.door.offload import Offload
 from creche.engine.errors import (
+    CrecheError,
     DeadlineError,
     EngineStoppedError,
     GenerationError,
     InvalidRequestError,
 )
 from creche.engine.events import Event, Observer
-from creche.engine.grammars.compiler import Source, Verdict
-from creche.engine.grammars.structured import refusal, source_of
 from creche.engine.memory.pool import BlockCounts
 from creche.engine.options import Options
+from creche.engine.pooler import Pooler
 from creche.engine.reporting.observers import KINDS, Observers
 from creche.engine.reporting.status import Status, add_up, describe_replica, describe_requests, describe_workers
 from creche.engine.requests.holdings import holdings_of, max_unread_tokens
 from creche.engine.requests.life import Life
 from creche.engine.requests.outbox import Outbox
+from creche.engine.requests.pooling import Pooled, Pooling, Vectors
 from creche.engine.requests.register import Register
-from creche.engine.requests.request import Request, Terms
+from creche.engine.requests.request import Choice, Request, TermKeywords, Terms
 from creche.engine.requests.results import Result
-from creche.engine.requests.sampling import Sampling
+from creche.engine.requests.sampling import Sampling, one_for_each
 from creche.engine.requests.stream import Stream
 from creche.engine.requests.tenant import Tenant
 from creche.engine.requests.window import Window
 from creche.engine.scheduling.replicas import Replica, Replicas
-from creche.engine.text.prompts import OnePrompt, Prompt, split_prompts
+from creche.engine.text.prompts import OnePrompt, Pair, Prompt, split_prompts
 from creche.engine.text.reasoning import THINK_TAGS
 from creche.nursery import Brood, Gate, Supervisor, Turnstile
 
-CheckGrammar = Callable[[Source, str | None], Awaitable[Verdict]]  # given the request's cache salt
+TakeIn = Callable[[], Awaitable[tuple[Choice, ...]]]
 
 
 class Engine:
@@ -64,14 +65,13 @@ class Engine:
         self.model = model
         self.options = options
         self._door = door
-        self._intake = Intake(door, offload)
-        self._check_grammar = check_grammar
+        self._intake = Intake(door, offload, check_grammar)
         self._supervisor = supervisor
         self._replicas = replicas
         self._loops = [replica.loop for replica in replicas.all]
         self._requests = requests
         self._observers = observers
-        self._register = Register(options.max_num_queued_reqs)
+        self._register = Register(options.max_num_queued_reqs, options.num_slots_in_all)
         self._gate = Gate()  # shut while paused
         self._readers = Turnstile()
         self._pausing: dict[trio.CancelScope, None] = {}  # the calls to `pause` that are still waiting
@@ -81,6 +81,11 @@ class Engine:
     @property
     def max_model_len(self) -> int:
         return self._door.max_model_len
+
+    @property
+    def pooler(self) -> Pooler | None:
+        """What the model makes of a prompt, or None if it generates."""
+        return self._door.pooler
 
     @property
     def chat_template(self) -> str:
@@ -110,7 +115,7 @@ class Engine:
     async def generate(
         self,
         prompt: Prompt,
-        sampling: Sampling | None = None,
+        sampling: Sampling | Sequence[Sampling] | None = None,
         *,
         priority: int = 0,
         timeout: float | None = None,
@@ -134,7 +139,7 @@ class Engine:
     async def stream(
         self,
         prompt: Prompt,
-        sampling: Sampling | None = None,
+        sampling: Sampling | Sequence[Sampling] | None = None,
         *,
         priority: int = 0,
         timeout: float | None = None,
@@ -144,7 +149,8 @@ class Engine:
     ) -> AsyncIterator[Stream]:
         """Start a request. Leaving the block by any route ends it and frees what it holds.
 
-        `prompt` is text, token ids or chat messages, or a list of those. A lower `priority` goes first.
+        `prompt` is text, token ids or chat messages, or a list of those. `sampling` may then be a list too.
+        A lower `priority` goes first.
         `timeout` is in seconds and covers queueing. `request_id` is a label, and need not be unique.
         Only requests with the same `cache_salt` share cached prefixes.
         Each `tenant`, a name or a `Tenant`, gets a fair share of the device and of the queue.
@@ -152,20 +158,61 @@ class Engine:
         A request that is invalid, or finds the queue full, raises on entry.
         """
         terms = Terms(
-            request_id=uuid.uuid4().hex if request_id is None else request_id,
-            priority=priority,
-            timeout=timeout,
-            cache_salt=cache_salt,
-            tenant=tenant if isinstance(tenant, Tenant) else Tenant() if tenant is None else Tenant(tenant),
+            request_id=request_id, priority=priority, timeout=timeout, cache_salt=cache_salt, tenant=tenant
         )
-        life = await self._start(prompt, sampling or Sampling(), terms)
-        try:
+        if self.pooler is not None:
+            raise InvalidRequestError(
+                f"this model does not generate: it is served to {self.pooler.task}", "model"
+            )
+        prompts = split_prompts(prompt)
+        samplings = one_for_each(sampling, len(prompts))
+        self._register.check_n(max(own.n for own in samplings), terms.tenant)
+        take_in = partial(self._intake.to_generate, prompts, samplings, self._seeds.getrandbits(63), terms)
+        async with self._living(take_in, sum(own.n for own in samplings), terms) as life:
             yield Stream(life, holdings_of(life.request, self.options.num_slots_in_all))
-        finally:
-            life.cancel("cancelled", GenerationError("the stream was read after its block was left"))
-            # Safe to shield: ending takes a few turns of the event loop, and never waits for the device.
-            with trio.CancelScope(shield=True):
-                await life.over.wait()
+
+    async def embed(
+        self, texts: Prompt, pooling: Pooling | None = None, **terms: Unpack[TermKeywords]
+    ) -> Vectors:
+        """An array with an embedding for each text, or just the embedding of one bare text.
+
+        The keywords are those of `stream`.
+        """
+        vectors.pooler_for("embed", self.pooler)
+        return vectors.shaped_like(texts, await self.pool(texts, pooling, **terms))
+
+    async def classify(
+        self, texts: Prompt, pooling: Pooling | None = None, **terms: Unpack[TermKeywords]
+    ) -> Vectors:
+        """Like `embed`, with a number for each of `pooler.labels`."""
+        vectors.pooler_for("classify", self.pooler)
+        return vectors.shaped_like(texts, await self.pool(texts, pooling, **terms))
+
+    async def score(
+        self,
+        query: str | Sequence[str],
+        documents: str | Sequence[str],
+        pooling: Pooling | None = None,
+        **terms: Unpack[TermKeywords],
+    ) -> Vectors:
+        """How well each document answers the query, or its own query in a list of them."""
+        vectors.pooler_for("score", self.pooler)
+        return (await self.pool(Pair.each(query, documents), pooling, **terms)).vectors[:, 0]
+
+    async def pool(
+        self, prompts: Prompt | Sequence[Pair], pooling: Pooling | None = None, **terms: Unpack[TermKeywords]
+    ) -> Pooled:
+        """What the three methods above are made of. It also gives the usage."""
+
+        async def run(prompts: Sequence[object], pooling: Pooling) -> Life:
+            take_in = partial(self._intake.to_pool, prompts, pooling, parsed)
+            async with self._living(take_in, len(prompts), parsed) as life:
+                while await life.outbox.take():
+                    pass
+            return life
+
+        parsed = Terms(**terms)
+        return await vectors.pool(prompts, pooling or Pooling(), self.pooler, run)
 
     def abort(self, request_ids: str | Iterable[str] | None = None) -> int:
         """End the requests with these ids, or all of them, with `AbortedError`. Returns how many there were."""
@@ -272,28 +319,32 @@ class Engine:
         """Return only if the engine fails for good, with the cause. Its requests have been told by then."""
         return await self._supervisor.wait_for_failure()
 
-    async def _start(self, prompt: Prompt, sampling: Sampling, terms: Terms) -> Life:
+    @asynccontextmanager
+    async def _living(self, take_in: TakeIn, num_choices: int, terms: Terms) -> AsyncIterator[Life]:
+        life = await self._start(take_in, num_choices, terms)
+        try:
+            yield life
+        finally:
+            life.cancel("cancelled", GenerationError("the stream was read after its block was left"))
+            # Safe to shield: ending takes a few turns of the event loop, and never waits for the device.
+            with trio.CancelScope(shield=True):
+                await life.over.wait()
+
+    async def _start(self, take_in: TakeIn, num_choices: int, terms: Terms) -> Life:
         arrival = trio.current_time()
         timeout = min(terms.timeout or math.inf, self.options.request_timeout or math.inf)
         if terms.priority and self.options.scheduling_policy == "fcfs":
             raise InvalidRequestError("priority must be 0 under --scheduling-policy fcfs", "priority")
-        prompts = split_prompts(prompt)
-        seed = self._seeds.getrandbits(63)
         self._check_running()
         with (
-            self._register.at_door(terms.request_id, len(prompts) * sampling.n, terms.tenant),
+            self._register.at_door(terms.request_id, num_choices, terms.tenant),
             trio.move_on_after(timeout) as at_door,
         ):
-            grammar, grammar_bytes = None, 0
-            if sampling.structured is not None:
-                verdict = await self._check_grammar(source_of(sampling.structured), terms.cache_salt)
-                self._check_running()
-                if verdict.problem is not None:
-                    raise refusal(f"cannot be used: {verdict.problem}")
-                grammar, grammar_bytes = verdict.grammar, verdict.num_bytes
-            choices = await self._intake.choices(
-                prompts, sampling, seed=seed, grammar=grammar, cache_salt=terms.cache_salt
-            )
+            try:
+                choices = await take_in()
+            except CrecheError:
+                self._check_running()  # closing the engine cuts the door's work short, and is the true cause
+                raise
         if at_door.cancelled_caught:
             raise DeadlineError(f"the request did not finish within its {timeout:g} s")
 
@@ -304,10 +355,8 @@ class Engine:
             arrival=arrival,
             priority=terms.priority,
             tenant=terms.tenant,
-            sampling=sampling,
             choices=choices,
-            cache_group=self._cache_group(len(choices)),
-            grammar_bytes=grammar_bytes,
+            cache_group=self._cache_group(choices),
         )
         life = Life(
             request,
@@ -347,8 +396,10 @@ class Engine:
                 f"the engine has failed: {cause}" if cause else "the engine is closed"
             ) from cause
 
-    def _cache_group(self, num_choices: int) -> int | None:
+    def _cache_group(self, choices: Sequence[Choice]) -> int | None:
         """With the cache off, a request's choices still share their prompt, in a group of their own."""
+        if choices[0].recipe.is_whole:
+            return None
         if self.options.enable_prefix_caching:
             return 0
-        return next(self._cache_groups) if num_choices > 1 else None
+        return next(self._cache_groups) if len(choices) > 1 else None

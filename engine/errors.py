@@ -1,8 +1,20 @@
 """Every error that the engine raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
 
 class CrecheError(Exception):
     """The base of creche's errors."""
+
+    index: int | None = None  # of the prompt at fault, in a request that has several
+
+    def about(self, index: int | None) -> Self:
+        """Make the error name that prompt."""
+        if index is not None and self.index is None:
+            self.index, self.args = index, (f"prompt {index}: {self}",)
+        return self
 
 
 class StartupError(CrecheError):
@@ -42,6 +54,15 @@ class AbortedError(CrecheError):
 
 class EngineStoppedError(CrecheError):
     """The engine was closed, or failed for good, before the request finished."""
+
+
+@contextmanager
+def naming_prompt(index: int | None) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        error.about(index)
+        raise
 
 
 def first_line(error: BaseException) -> str:

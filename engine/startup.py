@@ -11,10 +11,11 @@ from typing import Any
 import attrs
 import trio
 
-from creche.engine.api import CheckGrammar, Engine
+from creche.engine.api import Engine
 from creche.engine.device.actor import DeviceActor
 from creche.engine.device.protocol import DeviceLostError, OpenDevice
 from creche.engine.door.door import Door
+from creche.engine.door.intake import CheckGrammar
 from creche.engine.door.offload import Lanes, Offload
 from creche.engine.errors import StartupError
 from creche.engine.events import Admitted, Blamed, DeviceFailed, Generated, Stepped
@@ -25,6 +26,7 @@ from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.models.config import GenerationConfig
 from creche.engine.models.hub import token_of
 from creche.engine.options import Options
+from creche.engine.pooler import Pooler
 from creche.engine.processes.fleet import in_thread, open_fleet
 from creche.engine.processes.workers import LOADER_COMMAND
 from creche.engine.reporting.incidents import log_incident
@@ -62,6 +64,7 @@ class Parts:
     load_tokenizer: Callable[[], Awaitable[Tokenizer]]
     open_offload: Callable[[Door], AbstractAsyncContextManager[Offload]]
     check_grammar: CheckGrammar
+    pooler: Pooler | None = None
 
 
 @asynccontextmanager
@@ -83,6 +86,14 @@ def parse_options(keywords: dict[str, Any]) -> Options:
     return Options(**keywords)
 
 
+def fit_options(options: Options, pooler: Pooler | None, context_length: int) -> Options:
+    """A prompt that cannot be cut into chunks must fit in a step, and has no prefix to cache."""
+    if pooler is None or not pooler.needs_whole_prompt:
+        return options
+    num_tokens = max(options.max_num_batched_tokens, options.max_model_len or context_length)
+    return attrs.evolve(options, max_num_batched_tokens=num_tokens, enable_prefix_caching=False)
+
+
 @asynccontextmanager
 async def open_parts(
     model: str, options: Options, loader_command: tuple[str, ...] = LOADER_COMMAND
@@ -90,6 +101,7 @@ async def open_parts(
     """The parts of a real model, run by worker processes."""
     checkpoint = await in_thread(find_checkpoint, model, options)
     config = checkpoint.config
+    options = fit_options(options, config.pooler, config.context_length)
     eos_token_ids = tuple(
         sorted({t for t in checkpoint.generation.eos_token_ids if 0 <= t < config.vocab_size})
     )
@@ -119,6 +131,7 @@ async def open_parts(
             load_tokenizer=partial(in_thread, read_tokenizer),
             open_offload=partial(_open_lanes, num_lanes),
             check_grammar=checker.check,
+            pooler=config.pooler,
         )
 
 
@@ -130,6 +143,7 @@ async def _open_lanes(width: int, door: Door) -> AsyncIterator[Offload]:
 
 @asynccontextmanager
 async def assemble(parts: Parts, options: Options) -> AsyncIterator[Engine]:
+    options = fit_options(options, parts.pooler, parts.context_length)
     async with AsyncExitStack() as outermost, open_supervisor("engine") as supervisor:
         devices = [DeviceActor(own.prepare_device, own.open_device, options) for own in parts.replicas]
         replicas = Replicas(options)
@@ -166,6 +180,7 @@ async def assemble(parts: Parts, options: Options) -> AsyncIterator[Engine]:
             caps_answers=options.generation_config not in ("auto", "vllm")
             or "max_new_tokens" in (options.override_generation_config or {}),
             max_logprobs=options.logprobs_limit,
+            pooler=parts.pooler,
         )
 
         stats, requests = Stats(), Brood()

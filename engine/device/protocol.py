@@ -71,6 +71,10 @@ class Recipe:
     steering: Steering | None = None
     readout: Readout | None = None  # with one, nothing is sampled, and `max_length` is the prompt's plus one
 
+    @property
+    def is_whole(self) -> bool:
+        return self.readout is not None and self.readout.whole
+
     def finish_reason(self, token_id: int, length: int, *, completes_grammar: bool) -> FinishReason | None:
         """The stop rule: whether the answer ends with this token, which brings it to `length` with its prompt.
 
@@ -216,6 +220,7 @@ class DeviceInfo(Message, frozen=True):
     max_draft_lines: int = 0  # the most lines of logits in a step that has drafts; 0 if the device makes none
     replica: int = 0
     arithmetic: str = ""  # names its kernels and chips; devices that agree on it give the same bits
+    pools: bool = False  # it takes only rows that have a readout
 
 
 FaultKind = Literal["crash", "timeout", "out of memory"]

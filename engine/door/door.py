@@ -11,6 +11,7 @@ from creche.engine.door.recipes import base_recipe, check_ids
 from creche.engine.errors import InvalidRequestError
 from creche.engine.models.config import GenerationConfig
 from creche.engine.options import MAX_LOGPROBS
+from creche.engine.pooler import Pooler
 from creche.engine.requests.sampling import Sampling
 from creche.engine.text.prompts import Chat, Text, explicit
 from creche.engine.text.template import Template
@@ -31,6 +32,7 @@ class Door:
     template: Template = attrs.Factory(Template)
     caps_answers: bool = False  # the operator set `max_new_tokens`, which makes it a limit and not a default
     max_logprobs: int = MAX_LOGPROBS
+    pooler: Pooler | None = None  # with one, the model pools and cannot generate
 
     @property
     def max_characters(self) -> int:
@@ -54,21 +56,16 @@ class Door:
             vocab_size=self.vocab_size,
         )
 
-    def read(
-        self, prompts: Sequence[object], kept: slice | None, max_tokens: int | None
-    ) -> list[Sequence[int]]:
-        """Each prompt's tokens, or the `kept` ones. Refuses a prompt that leaves no room to answer."""
-        read = []
-        for given in prompts:
-            prompt, param = self._render(given)
-            if isinstance(prompt, Text) and not kept:
-                self._refuse_early(prompt, param)
-            token_ids = self._encode(prompt, param, kept)
-            if not token_ids:
-                raise InvalidRequestError(f"{param} must not be empty", param)
-            self.max_length(len(token_ids), max_tokens, param)
-            read.append(self._as_array(token_ids, param))
-        return read
+    def read(self, given: object, kept: slice | None, max_tokens: int | None) -> Sequence[int]:
+        """A prompt's tokens, or the `kept` ones. Refuses a prompt that leaves no room to answer."""
+        prompt, param = self.render(given)
+        if isinstance(prompt, Text) and not kept:
+            self._refuse_early(prompt, param)
+        token_ids = self._encode(prompt, param, kept)
+        if not token_ids:
+            raise InvalidRequestError(f"{param} must not be empty", param)
+        self.max_length(len(token_ids), max_tokens, param)
+        return self.as_array(token_ids, param)
 
     def kept(self, sampling: Sampling) -> slice | None:
         """The part of each prompt's tokens that truncation leaves."""
@@ -80,8 +77,8 @@ class Door:
 
     def encode(self, given: object) -> Sequence[int]:
         """A prompt's tokens, whether or not they fit in the context."""
-        prompt, param = self._render(given)
-        return self._as_array(self._encode(prompt, param), param)
+        prompt, param = self.render(given)
+        return self.as_array(self._encode(prompt, param), param)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         check_ids(token_ids, self.vocab_size, "tokens")
@@ -100,11 +97,18 @@ class Door:
             raise self.too_long(problem, "max_tokens")
         return num_prompt_tokens + max(max_tokens, 1)  # for 0, one is sampled and the transcript drops it
 
+    def length_limit(self, num_prompt_tokens: int, sampling: Sampling) -> int:
+        """The length at which the prompt and its answer end, by all the limits together."""
+        max_length = self.max_length(num_prompt_tokens, self.room_needed(sampling))
+        if sampling.min_tokens > max_length - num_prompt_tokens:
+            raise self.too_long("the prompt and min_tokens need more", "min_tokens")
+        return min(max_length, num_prompt_tokens + self._answer_limit(sampling))
+
     def room_needed(self, sampling: Sampling) -> int | None:
         """For how many tokens of answer the context must have room. None takes whatever there is."""
         return None if sampling.clamp_max_tokens and sampling.max_tokens else sampling.max_tokens
 
-    def answer_limit(self, sampling: Sampling) -> int:
+    def _answer_limit(self, sampling: Sampling) -> int:
         """The most tokens in an answer, by `max_tokens` and the generation config's `max_new_tokens`."""
         limit = self.defaults.max_new_tokens
         asked = self.max_model_len if sampling.max_tokens is None else max(sampling.max_tokens, 1)
@@ -115,19 +119,27 @@ class Door:
         return min(asked, max(limit, sampling.min_tokens))
 
     def too_long(self, problem: str, param: str) -> InvalidRequestError:
+        remedy = (
+            "Shorten it, or give truncate_prompt_tokens."
+            if self.pooler
+            else "Shorten the prompt or lower max_tokens."
+        )
         why = " (all that the KV pool holds)" if self.limited_by_pool else ""
         return InvalidRequestError(
-            f"This model's maximum context length is {self.max_model_len} tokens{why}, but {problem}. "
-            "Shorten the prompt or lower max_tokens.",
+            f"This model's maximum context length is {self.max_model_len} tokens{why}, but {problem}. {remedy}",
             param,
         )
 
-    def _render(self, given: object) -> tuple[object, str]:
+    def render(self, given: object) -> tuple[object, str]:
         """The prompt, with any chat rendered as text, and the name of the field that its errors should cite."""
         prompt = explicit(given)
         if isinstance(prompt, Chat):
             return Text(self.tokenizer.render(self.template.fit(prompt)), prompt.add_special_tokens), "messages"
         return prompt, "prompt"
+
+    def as_array(self, token_ids: Sequence[int], param: str) -> Sequence[int]:
+        check_ids(token_ids, self.vocab_size, param)
+        return array("i", token_ids)
 
     def _encode(self, prompt: object, param: str, kept: slice | None = None) -> Sequence[int]:
         if isinstance(prompt, Text):
@@ -155,9 +167,9 @@ class Door:
     def _check_text(self, text: str, param: str) -> None:
         if len(text) > self.max_characters:
             raise self.too_long(f"the prompt's {len(text)} characters cannot fit", param)
-        if not checks.is_unicode(text):
-            raise InvalidRequestError(f"{param} holds a lone surrogate, which is not valid Unicode", param)
+        check_unicode(text, param)
 
-    def _as_array(self, token_ids: Sequence[int], param: str) -> Sequence[int]:
-        check_ids(token_ids, self.vocab_size, param)
-        return array("i", token_ids)
+
+def check_unicode(text: str, param: str) -> None:
+    if not checks.is_unicode(text):
+        raise InvalidRequestError(f"{param} holds a lone surrogate, which is not valid Unicode", param)

@@ -1,64 +1,88 @@
 """Taking a request through the door: each piece of work is sized first, and then run where that is safe."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from hashlib import sha256
 from itertools import count
 from operator import methodcaller
+from typing import TypeVar
 
 import attrs
 import numpy as np
 
-from creche.engine.device.protocol import Recipe
+from creche.engine.device.protocol import Readout, Recipe
 from creche.engine.door.door import Door
+from creche.engine.door.framing import read_for_pooling
 from creche.engine.door.offload import CLASSES, MAX_THREAD_SIZE, Offload
 from creche.engine.door.recipes import for_prompt
-from creche.engine.errors import InvalidRequestError
-from creche.engine.measuring import measure
-from creche.engine.requests.request import Choice
+from creche.engine.door.sizes import VALUE_SIZE, size_of
+from creche.engine.errors import InvalidRequestError, naming_prompt
+from creche.engine.grammars.compiler import Source, Verdict
+from creche.engine.grammars.structured import refusal, source_of
+from creche.engine.requests.pooling import Pooling
+from creche.engine.requests.request import Choice, Terms
 from creche.engine.requests.sampling import Sampling
 from creche.engine.scheduling.input import Fingerprint, Input
-from creche.engine.text.prompts import Chat, Text, explicit, plain_messages
 from creche.engine.text.reasoning import continues_reasoning, thinking_after
 from creche.nursery import Pace, Sliced
 
-MAX_CHAT_VALUES = 250_000
-MAX_CHAT_DEPTHS = 8_000_000  # the sum of its values' nesting depths, since a template may indent each value
-# Sizes are in the unit of offload.py. Capping one at MAX_THREAD_SIZE keeps its job out of the sandbox.
-VALUE_SIZE = 16  # what each value in a chat counts for, on top of its characters
+Value = TypeVar("Value")
+CheckGrammar = Callable[[Source, str | None], Awaitable[Verdict]]  # given the request's cache salt
+
 BATCH_SIZE = CLASSES[0]  # small prompts share a job, up to this total size
 CHOICE_COST = 64  # in tokens, for starting a choice and sampling its first
 IDS_IN_A_SLICE = 1 << 15
 
 
+@attrs.define
+class _Settings:
+    """What the prompts that have one `Sampling` share."""
+
+    sampling: Sampling
+    recipe: Recipe
+    digest: bytes
+    grammar_bytes: int  # until a choice has been charged with them
+
+
 class Intake:
-    def __init__(self, door: Door, offload: Offload) -> None:
+    def __init__(self, door: Door, offload: Offload, check_grammar: CheckGrammar) -> None:
         self._door = door
         self._offload = offload
+        self._check_grammar = check_grammar
         self._numbers = count(1)
         # One int object for each token id. All prompts share them, and so take only 8 bytes a token.
         self._ids = list(range(door.vocab_size))
 
-    async def choices(
-        self,
-        prompts: Sequence[object],
-        sampling: Sampling,
-        seed: int,
-        grammar: str | None,
-        cache_salt: str | None,
+    async def to_generate(
+        self, prompts: Sequence[object], samplings: Sequence[Sampling], seed: int, terms: Terms
     ) -> tuple[Choice, ...]:
+        door, pace = self._door, Pace()
+        by_identity: dict[int, _Settings] = {}
+        is_shared = all(sampling is samplings[0] for sampling in samplings)
+        for index, sampling in enumerate(samplings):
+            if id(sampling) not in by_identity:
+                with naming_prompt(None if is_shared else index):
+                    by_identity[id(sampling)] = await self._settings(sampling, seed, terms, pace)
+
+        def reader(index: int) -> Callable[[Door], Sequence[int]]:
+            sampling = samplings[index]
+            return methodcaller("read", prompts[index], door.kept(sampling), door.room_needed(sampling))
+
+        read = await self._read(prompts, reader, door.max_characters, pace)
+        settings = [by_identity[id(sampling)] for sampling in samplings]
+        return await pace.run(self._answers(prompts, read, settings, terms))
+
+    async def to_pool(self, prompts: Sequence[object], pooling: Pooling, terms: Terms) -> tuple[Choice, ...]:
         pace = Pace()
-        if size := sum(VALUE_SIZE + 8 * len(word) for word in sampling.bad_words):
-            job = methodcaller("recipe", sampling, seed, grammar)
-            recipe: Recipe = await self._offload(job, min(size, MAX_THREAD_SIZE))
-        else:
-            async with pace:
-                recipe = self._door.recipe(sampling, seed, grammar)
-        read = await self._read(prompts, sampling, pace)
-        return await pace.run(self._make_choices(prompts, read, sampling, recipe, cache_salt))
+        read = await self._read(
+            prompts, lambda i: partial(read_for_pooling, prompts[i], pooling), math.inf, pace
+        )
+        return await pace.run(self._readouts(read, pooling, terms))
 
     async def tokenize(self, prompt: object) -> list[int]:
         pace = Pace()
-        size = await pace.run(self._size(prompt))
+        size = await pace.run(size_of(prompt, self._door.max_characters))
         return await pace.run(self._unpack(await self._offload(methodcaller("encode", prompt), size)))
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -70,35 +94,51 @@ class Intake:
         )
         return text
 
-    async def _read(self, prompts: Sequence[object], sampling: Sampling, pace: Pace) -> list[Sequence[int]]:
-        """Tokenize the prompts, a batch at a time.
+    async def _settings(self, sampling: Sampling, seed: int, terms: Terms, pace: Pace) -> _Settings:
+        grammar, grammar_bytes = None, 0
+        if sampling.structured is not None:
+            verdict = await self._check_grammar(source_of(sampling.structured), terms.cache_salt)
+            if verdict.problem is not None:
+                raise refusal(f"cannot be used: {verdict.problem}")
+            grammar, grammar_bytes = verdict.grammar, verdict.num_bytes
+        if size := sum(VALUE_SIZE + 8 * len(word) for word in sampling.bad_words):
+            job = methodcaller("recipe", sampling, seed, grammar)
+            recipe: Recipe = await self._offload(job, min(size, MAX_THREAD_SIZE))
+        else:
+            async with pace:
+                recipe = self._door.recipe(sampling, seed, grammar)
+        async with pace:
+            digest = _digest(attrs.evolve(recipe, seed=0), sampling.stop, sampling.reasoning)
+        if recipe.steering and recipe.steering.grammar:
+            steering = attrs.evolve(recipe.steering, request_number=next(self._numbers))
+            recipe = attrs.evolve(recipe, steering=steering)
+        return _Settings(sampling, recipe, digest, grammar_bytes)
+
+    async def _read(
+        self,
+        prompts: Sequence[object],
+        reader: Callable[[int], Callable[[Door], Value]],
+        max_characters: float,
+        pace: Pace,
+    ) -> list[Value]:
+        """Tokenize the prompts, a batch at a time. `reader` gives the job for the prompt at an index.
 
         Each batch queues for a lane anew, so requests take turns, and one that has ended starts no more work.
         """
-        kept, room = self._door.kept(sampling), self._door.room_needed(sampling)
-        batches: list[list[object]] = []
+        batches: list[dict[int | None, Callable[[Door], Value]]] = []
         sizes: list[int] = []
-        for prompt in prompts:
-            size = await pace.run(self._size(prompt))
+        for index, prompt in enumerate(prompts):
+            with naming_prompt(name := _name(index, prompts)):
+                size = await pace.run(size_of(prompt, max_characters))
             if not batches or sizes[-1] + size > BATCH_SIZE:
-                batches.append([])
+                batches.append({})
                 sizes.append(0)
-            batches[-1].append(prompt)
+            batches[-1][name] = reader(index)
             sizes[-1] += size
-        read: list[Sequence[int]] = []
+        read: list[Value] = []
         for batch, size in zip(batches, sizes, strict=True):
-            read += await self._offload(methodcaller("read", batch, kept, room), size)
+            read += await self._offload(partial(_read_each, batch), size)
         return read
-
-    def _size(self, given: object) -> Sliced[int]:
-        prompt = explicit(given)
-        if isinstance(prompt, Chat):
-            return (yield from _size_of_chat(prompt))
-        if isinstance(prompt, Text):
-            return VALUE_SIZE + min(len(prompt.text), self._door.max_characters) * (
-                1 if prompt.text.isascii() else 3
-            )
-        return min(VALUE_SIZE + (len(prompt) if isinstance(prompt, Sequence) else 0) // 8, MAX_THREAD_SIZE)
 
     def _unpack(self, token_ids: Sequence[int]) -> Sliced[list[int]]:
         unpacked: list[int] = []
@@ -107,72 +147,84 @@ class Intake:
             yield
         return unpacked
 
-    def _make_choices(
+    def _answers(
         self,
         prompts: Sequence[object],
         read: Sequence[Sequence[int]],
-        sampling: Sampling,
-        base: Recipe,
-        cache_salt: str | None,
+        settings: Sequence[_Settings],
+        terms: Terms,
     ) -> Sliced[tuple[Choice, ...]]:
-        door, choices = self._door, list[Choice]()
-        settings = _digest(attrs.evolve(base, seed=0), sampling.stop, sampling.reasoning)
-        steering_cost = base.steering.num_bytes // 256 if base.steering else 0
-        if base.steering and base.steering.grammar:
-            base = attrs.evolve(base, steering=attrs.evolve(base.steering, request_number=next(self._numbers)))
-        previous: Sequence[int] = ()
-        answer_limit, tags = door.answer_limit(sampling), sampling.reasoning_tags
-        for prompt, token_ids in zip(prompts, read, strict=True):
-            length, max_length = len(token_ids), door.max_length(len(token_ids), door.room_needed(sampling))
-            if sampling.min_tokens > max_length - length:
-                raise door.too_long("the prompt and min_tokens need more", "min_tokens")
-            max_length = min(max_length, length + answer_limit)
-            input = Input(tuple((yield from self._unpack(token_ids))), cache_salt)
+        choices: list[Choice] = []
+        for index, (prompt, token_ids, own) in enumerate(zip(prompts, read, settings, strict=True)):
+            sampling, length = own.sampling, len(token_ids)
+            input = yield from self._input(token_ids, terms)
+            tags = sampling.reasoning_tags
             thinking = sampling.reasoning and (
-                continues_reasoning(prompt, tags) or thinking_after(input.token_ids, door.tokenizer, tags)
+                continues_reasoning(prompt, tags) or thinking_after(input.token_ids, self._door.tokenizer, tags)
             )
-            recipe = for_prompt(base, length, max_length, thinking)
-            of_prompt = _digest(input.digest(token_ids), settings, max_length)
+            with naming_prompt(_name(index, prompts)):
+                recipe = for_prompt(own.recipe, length, self._door.length_limit(length, sampling), thinking)
+            # With no seed of their own, copies of a prompt must not all get the same answer.
+            seed = recipe.seed + index if sampling.seed is None else recipe.seed
+            of_prompt = _digest(input.digest(token_ids), own.digest, recipe.max_length)
+            steering_cost = recipe.steering.num_bytes // 256 if recipe.steering else 0
             for number in range(sampling.n):
                 # A prefix shared with the choice before is a cache hit, unless prompt logprobs are wanted.
-                num_shared = length if number else _num_shared(previous, token_ids)
+                num_shared = length if number else _num_shared(read[index - 1] if index else (), token_ids)
                 num_new = length - num_shared if sampling.prompt_logprobs is None else length
-                draws = (recipe.seed, number) if recipe.temperature else ()
+                draws = (seed, number) if recipe.temperature else ()
                 choices.append(
                     Choice(
                         index=len(choices),
+                        prompt_index=_name(index, prompts),
+                        task=sampling,
                         input=input,
-                        recipe=attrs.evolve(recipe, choice=number),
-                        fingerprint=Fingerprint(
-                            of_prompt, of_answer=_digest(of_prompt, draws), num_prompt_tokens=length
-                        ),
+                        recipe=attrs.evolve(recipe, seed=seed, choice=number),
+                        fingerprint=Fingerprint(of_prompt, _digest(of_prompt, draws), num_prompt_tokens=length),
                         starts_thinking=bool(thinking),
+                        grammar_bytes=own.grammar_bytes,
                         admission_cost=CHOICE_COST + num_new + length // 16 + steering_cost,
                     )
                 )
-            previous = token_ids
+                own.grammar_bytes = 0
             yield
         return tuple(choices)
 
+    def _readouts(
+        self, read: Sequence[tuple[Sequence[int], Readout]], pooling: Pooling, terms: Terms
+    ) -> Sliced[tuple[Choice, ...]]:
+        choices = []
+        for index, (token_ids, readout) in enumerate(read):
+            input, length = (yield from self._input(token_ids, terms)), len(token_ids)
+            digest = _digest(input.digest(token_ids), readout)
+            choices.append(
+                Choice(
+                    index=index,
+                    prompt_index=_name(index, read),
+                    task=pooling,
+                    input=input,
+                    recipe=Recipe(max_length=length + 1, readout=readout),
+                    fingerprint=Fingerprint(digest, digest, num_prompt_tokens=length),
+                    admission_cost=CHOICE_COST + length,
+                )
+            )
+        return tuple(choices)
 
-def _size_of_chat(chat: Chat, *, is_parsed: bool = False) -> Sliced[int]:
-    size = yield from measure((chat.messages, chat.tools, chat.template_kwargs), MAX_CHAT_VALUES)
-    if size.num_values > MAX_CHAT_VALUES or size.total_depth > MAX_CHAT_DEPTHS:
-        raise InvalidRequestError(
-            f"messages, tools and chat_template_kwargs may hold at most {MAX_CHAT_VALUES} keys and values, "
-            f"whose depths add up to at most {MAX_CHAT_DEPTHS}",
-            "messages",
-        )
-    # The last term is quadratic because some templates look through all the messages for each message.
-    total = size.num_characters + VALUE_SIZE * size.num_values + 4 * size.total_depth + len(chat.messages) ** 2
-    calls = (isinstance(m, Mapping) and (m.get("tool_calls") or m.get("function_call")) for m in chat.messages)
-    if total <= MAX_THREAD_SIZE and not is_parsed and any(calls):
-        # Tool calls' arguments are JSON text here, but the template gets them parsed. Measure that form too.
-        yield
-        parsed = attrs.evolve(chat, messages=plain_messages(chat.messages))
-        return (yield from _size_of_chat(parsed, is_parsed=True))
-    # Only JSON's own types are sure to survive pickling, so a chat with any others stays in a thread.
-    return total if size.is_plain else min(total, MAX_THREAD_SIZE)
+    def _input(self, token_ids: Sequence[int], terms: Terms) -> Sliced[Input]:
+        return Input(tuple((yield from self._unpack(token_ids))), terms.cache_salt)
+
+
+def _name(index: int, prompts: Sequence[object]) -> int | None:
+    """What errors call a prompt. One that is alone needs no name."""
+    return index if len(prompts) > 1 else None
+
+
+def _read_each(jobs: dict[int | None, Callable[[Door], Value]], door: Door) -> list[Value]:
+    read = []
+    for name, job in jobs.items():
+        with naming_prompt(name):
+            read.append(job(door))
+    return read
 
 
 def _num_shared(a: Sequence[int], b: Sequence[int]) -> int:

@@ -116,7 +116,7 @@ def describe_requests(
         if not loop.device.is_up:
             return "worker"
         holdup = next(filter(None, map(holdups.get, life.tickets)), None)
-        if not holdup and len(life.tickets) < len(life.transcripts) and life.window.lacks_slot:
+        if not holdup and len(life.tickets) < len(life.request.choices) and life.window.lacks_slot:
             return "slot"
         if holdup or state == "running":  # one choice may wait while its siblings run
             return holdup

@@ -22,16 +22,17 @@ def max_unread_tokens(request: Request) -> int:
 
 
 def holdings_of(request: Request, num_slots: int) -> Holdings:
-    choices, sampling = request.choices, request.sampling
+    """It takes the first choice's recipe for all of theirs, as it is in a request over HTTP."""
+    choices, recipe = request.choices, request.choices[0].recipe
     num_unread = min(sum(c.recipe.max_length - len(c.prompt) for c in choices), max_unread_tokens(request))
-    steering = choices[0].recipe.steering
+    steering = recipe.steering
     steering_bytes = 2 * steering.num_bytes + 96 * len(steering.logit_bias) if steering else 0
     return Holdings(
         queued_bytes=PROMPT_TOKEN_BYTES * request.num_prompt_tokens + CHOICE_BYTES * len(choices),
-        running_bytes=request.grammar_bytes
+        running_bytes=sum(choice.grammar_bytes for choice in choices)
         + steering_bytes * min(len(choices), num_slots)
-        + (TOKEN_BYTES + _logprob_bytes(sampling.logprobs)) * num_unread
-        + _logprob_bytes(sampling.prompt_logprobs) * sampling.n * request.num_prompt_tokens,
+        + (TOKEN_BYTES + _logprob_bytes(recipe.logprobs)) * num_unread
+        + _logprob_bytes(recipe.prompt_logprobs) * sum(len(choice.prompt) for choice in choices),
     )
 
 

@@ -2,9 +2,10 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
 
 import attrs
 import trio
@@ -13,9 +14,10 @@ from creche.engine.device.protocol import RowResult
 from creche.engine.errors import CrecheError, DeadlineError, EngineStoppedError, GenerationError
 from creche.engine.events import Ended, Finished, Generated, Observer
 from creche.engine.requests.outbox import Outbox
+from creche.engine.requests.pooling import Pooling
 from creche.engine.requests.request import Choice, Request
 from creche.engine.requests.results import Delta
-from creche.engine.requests.transcript import Transcript
+from creche.engine.requests.transcript import AnyTranscript, Transcript, VectorTranscript
 from creche.engine.requests.window import Window
 from creche.engine.scheduling.replicas import Replicas
 from creche.engine.scheduling.residency import Ticket
@@ -49,18 +51,18 @@ class Life:
         self.request = request
         self.scope = trio.CancelScope(deadline=deadline)  # the request scope
         self.outbox = outbox
-        stops = prepare_stops(request.sampling.stop)
-        self.transcripts = [
-            Transcript(choice, request.sampling, stops, tokenizer) for choice in request.choices
-        ]
+        self.transcripts: list[AnyTranscript] = []  # of the choices that have come through the window
         self.tickets: list[Ticket] = []
         self.begun = False  # False while `Engine.pause` keeps it from starting
         self.poison: bytes | None = None  # if it was blamed, the fingerprint key by which to refuse repeats
-        self.num_cached_tokens = 0  # a prompt counts once, however many choices it has
+        self.cached_by_choice: Counter[int] = Counter()  # tokens found in the cache, for each prompt's first
+        self.num_cached_tokens = 0
         self.over = trio.Event()
-        self._times = [_Times(request.arrival) for _ in request.choices]
+        self._times: list[_Times] = []
         self.window = window
         self._replicas = replicas
+        self._tokenizer = tokenizer
+        self._stops = lru_cache(maxsize=1)(prepare_stops)
         self._emit = emit
         self._ending: tuple[str, Exception] | None = None
 
@@ -89,16 +91,15 @@ class Life:
                 await gate.wait()
                 self.begun = True
                 async with trio.open_nursery() as siblings:
-                    for transcript in self.transcripts:
-                        choice = transcript.choice
+                    for choice in self.request.choices:
                         delay_s = await self.window.enter(choice.admission_cost)
-                        ticket = self._issue_ticket(choice, delay_s)
+                        transcript, ticket = self._begin(choice), self._issue_ticket(choice, delay_s)
                         stack.callback(self._replicas.retire, ticket)
                         siblings.start_soon(self._contain, transcript, ticket, name=f"choice {choice.index}")
         finally:
             self._end()
 
-    async def _generate(self, transcript: Transcript, ticket: Ticket) -> None:
+    async def _generate(self, transcript: AnyTranscript, ticket: Ticket) -> None:
         should_leave = Bell()
         take = partial(self._take, transcript, ticket, should_leave)
         while not transcript.finished:
@@ -110,34 +111,44 @@ class Life:
                 while not (transcript.finished or self.outbox.full):
                     await should_leave.wait()
 
-    def _take(self, transcript: Transcript, ticket: Ticket, should_leave: Bell, result: RowResult) -> None:
+    def _take(self, transcript: AnyTranscript, ticket: Ticket, should_leave: Bell, result: RowResult) -> None:
         """The step loop calls this with each result, since waking a task costs as much as a token's work."""
         try:
-            if transcript.finish_reason is None and (delta := transcript.extend(result)):
+            if not transcript.finished and (delta := transcript.extend(result)):
                 self._deliver(transcript, delta, ticket.replica or 0)
         except Exception as error:
-            self._fail(error)
-        if transcript.finish_reason or self.outbox.full:
+            self._fail(transcript.choice, error)
+        if transcript.finished or self.outbox.full:
             should_leave.ring()
 
-    async def _contain(self, transcript: Transcript, ticket: Ticket) -> None:
+    async def _contain(self, transcript: AnyTranscript, ticket: Ticket) -> None:
         try:
             await self._generate(transcript, ticket)
             self.window.finished()
         except Exception as error:
-            self._fail(error)
+            self._fail(transcript.choice, error)
 
-    def _fail(self, cause: Exception) -> None:
+    def _fail(self, choice: Choice, cause: Exception) -> None:
         """The error boundary: a choice that fails ends its own request, and no other."""
         if isinstance(cause, CrecheError):
             if not self.scope.cancel_called:  # log once, since siblings tend to fail together
                 log.error("Request %r failed: %s", self.request.id, cause)
-            self.cancel("error", cause.with_traceback(None))
+            self.cancel("error", cause.about(choice.prompt_index).with_traceback(None))
         else:
             log.error("Request %r failed", self.request.id, exc_info=cause)
             failure = GenerationError("the request failed with an internal error; see the log")
             failure.__cause__ = cause
-            self.cancel("error", failure)
+            self.cancel("error", failure.about(choice.prompt_index))
+
+    def _begin(self, choice: Choice) -> AnyTranscript:
+        task = choice.task
+        self._times.append(_Times(self.request.arrival))
+        self.transcripts.append(
+            VectorTranscript(choice)
+            if isinstance(task, Pooling)
+            else Transcript(choice, task, self._stops(task.stop), self._tokenizer)
+        )
+        return self.transcripts[-1]
 
     def _issue_ticket(self, choice: Choice, delay_s: float) -> Ticket:
         """Make a ticket that queues the choice as if it had arrived `delay_s` after its request."""
@@ -152,7 +163,8 @@ class Life:
             weight=request.tenant.weight,
             cache_group=request.cache_group,
             fingerprint=choice.fingerprint,
-            blame=self._blame,
+            is_whole=choice.recipe.is_whole,
+            blame=partial(self._blame, choice),
             on_admitted=partial(self._admitted, choice),
         )
         self.tickets.append(ticket)
@@ -164,13 +176,15 @@ class Life:
             times.admitted = trio.current_time()
             self.window.admitted(choice.admission_cost)
             if choice.recipe.choice == 0:
+                self.cached_by_choice[choice.index] = num_cached_tokens
                 self.num_cached_tokens += num_cached_tokens
 
-    def _blame(self, key: bytes) -> None:
+    def _blame(self, choice: Choice, key: bytes) -> None:
         self.poison = key
-        self.cancel("error", GenerationError("this request crashes or hangs the model, and was ended"))
+        error = GenerationError("this request crashes or hangs the model, and was ended")
+        self.cancel("error", error.about(choice.prompt_index))
 
-    def _deliver(self, transcript: Transcript, delta: Delta, replica: int) -> None:
+    def _deliver(self, transcript: AnyTranscript, delta: Delta, replica: int) -> None:
         self.outbox.put(delta)
         choice, request, now = transcript.choice, self.request, trio.current_time()
         times = self._times[choice.index]
@@ -198,7 +212,7 @@ class Life:
 
     def _end(self) -> None:
         error: Exception | None
-        if all(transcript.finished for transcript in self.transcripts):
+        if sum(transcript.finished for transcript in self.transcripts) == len(self.request.choices):
             outcome, error = "finished", None
         elif self._ending is not None:
             outcome, error = self._ending
@@ -215,7 +229,11 @@ class Life:
 
     def _summary(self, outcome: str) -> Ended:
         def since_arrival(moments: Iterable[float]) -> float | None:
-            return None if (earliest := min(moments)) == math.inf else earliest - self.request.arrival
+            return (
+                None
+                if (earliest := min(moments, default=math.inf)) == math.inf
+                else earliest - self.request.arrival
+            )
 
         return Ended(
             request_id=self.request.id,

@@ -12,10 +12,13 @@ from creche.engine.requests.room import Room, over_share
 from creche.engine.requests.tenant import Tenant
 
 MAX_POISONS = 1024
+MAX_PLACES = 2048  # that one request holds in the queue
 
 
 class Register:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, num_slots: int) -> None:
+        self._limit = limit
+        self._num_slots = num_slots
         self._room = Room(limit)
         self._at_door: dict[trio.CancelScope, str] = {}
         self._poisons: dict[bytes, None] = {}  # the fingerprint keys of blamed requests, oldest first
@@ -24,6 +27,7 @@ class Register:
     @contextmanager
     def at_door(self, request_id: str, num_choices: int, tenant: Tenant) -> Iterator[None]:
         """Holds room for a request while it is tokenized, and lets it be aborted meanwhile."""
+        num_choices = self._places(num_choices, tenant)
         is_promise = not self._room.check(tenant, num_choices)
         with trio.CancelScope() as scope:
             self._at_door[scope] = request_id
@@ -36,14 +40,23 @@ class Register:
         if scope.cancel_called:
             raise AbortedError
 
+    def check_n(self, n: int, tenant: Tenant) -> None:
+        if n > (most := tenant.room_in(self._limit)):
+            raise InvalidRequestError(f"n is {n}, and may be at most {most}, the room in the queue", "n")
+
     def add(self, life: Life) -> None:
         request = life.request
-        if any(key in self._poisons for choice in request.choices for key in choice.fingerprint.keys):
-            raise InvalidRequestError("this request is refused because it has crashed or hung the model before")
-        if shortfall := self._room.shortfall(len(request.choices)):
+        for choice in request.choices if self._poisons else ():
+            if any(key in self._poisons for key in choice.fingerprint.keys):
+                error = InvalidRequestError(
+                    "this request is refused because it has crashed or hung the model before"
+                )
+                raise error.about(choice.prompt_index)
+        num_places = self._places(len(request.choices), request.tenant)
+        if shortfall := self._room.shortfall(num_places):
             self._shed(shortfall, request.tenant)
-        self.lives[life] = len(request.choices)
-        self._room.add(request.tenant, len(request.choices))
+        self.lives[life] = num_places
+        self._room.add(request.tenant, num_places)
 
     def remove(self, life: Life) -> None:
         self._room.add(life.request.tenant, -self.lives.pop(life))
@@ -61,6 +74,11 @@ class Register:
         for life in lives:
             life.cancel("aborted", AbortedError())
         return len(scopes) + len(lives)
+
+    def _places(self, num_choices: int, tenant: Tenant) -> int:
+        """A list too long for the queue waits outside it, and holds only the places of its `Window`."""
+        most = min(tenant.room_in(self._limit), MAX_PLACES)
+        return num_choices if num_choices <= most else min(self._num_slots, most)
 
     def _shed(self, num_choices: int, newcomer: Tenant) -> None:
         """End the newest requests that have no token yet, of tenants over their part. If too few, end none."""

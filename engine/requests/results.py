@@ -1,7 +1,7 @@
 """What a caller gets back. A whole answer is its stream's deltas, merged by `fold`."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, islice
 
 import attrs
 
@@ -35,6 +35,16 @@ class Result:
 
     choices: tuple[Delta, ...]
     usage: Usage
+    # For each prompt, its number of choices and its part of the usage.
+    _parts: tuple[tuple[int, Usage], ...] = attrs.field(default=(), repr=False, eq=False)
+
+    def by_prompt(self) -> "list[Result]":
+        """A result for each prompt, as if it had been sent alone."""
+        choices = iter(self.choices)
+        return [
+            Result(tuple(attrs.evolve(c, index=i) for i, c in enumerate(islice(choices, count))), usage)
+            for count, usage in self._parts
+        ] or [self]
 
     @property
     def text(self) -> str:

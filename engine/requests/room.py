@@ -6,10 +6,8 @@ proportion to its weight. One that is under its part still gets in, at the cost 
 
 from collections import Counter
 
-from creche.engine.errors import InvalidRequestError, OverloadedError, OverShareError
+from creche.engine.errors import OverloadedError, OverShareError
 from creche.engine.requests.tenant import Tenant
-
-MAX_CHOICES = 2048  # in one request
 
 
 class Room:
@@ -22,11 +20,7 @@ class Room:
 
     def check(self, tenant: Tenant, num_choices: int) -> bool:
         """Raise if the request may not come in. Returns False if others would have to leave for it."""
-        cap, own = max(int(tenant.queue_share * self._limit), 1), self._counts[tenant.name] + num_choices
-        if num_choices > (most := min(cap, MAX_CHOICES)):
-            raise InvalidRequestError(
-                f"n times the number of prompts is {num_choices}, and may be at most {most}", "n"
-            )
+        cap, own = tenant.room_in(self._limit), self._counts[tenant.name] + num_choices
         if not self.shortfall(num_choices) and own <= cap:
             return True
         is_alone = self._counts.keys() <= {tenant.name}

@@ -34,6 +34,7 @@ def _is_bias(pair: object) -> bool:
 
 BIAS_VALUE = checks.number(-100, 100)
 BIAS = checks.Check("a token id with a number from -100 to 100", _is_bias)
+TRUNCATION = checks.Check("-1 or a positive integer", lambda x: type(x) is int and (x > 0 or x == -1))
 TAGS = checks.Check(
     "a tuple of two short texts", lambda x: checks.several(checks.text(40), 2).accepts(x) and len(x) == 2
 )
@@ -90,10 +91,7 @@ class Sampling(RequestPart):
     # The model may reason inside `reasoning_tags`, and `structured` applies to what follows them.
     reasoning: bool = attrs.field(default=False, validator=checks.BOOLEAN)
     # Keep only this many of the prompt's tokens. -1 keeps what leaves room for `max_tokens`.
-    truncate_prompt_tokens: int | None = attrs.field(
-        default=None,
-        validator=checks.Check("-1 or a positive integer", lambda x: type(x) is int and (x > 0 or x == -1)),
-    )
+    truncate_prompt_tokens: int | None = attrs.field(default=None, validator=TRUNCATION)
     ignore_eos: bool = attrs.field(default=False, validator=checks.BOOLEAN)
     include_stop_str_in_output: bool = attrs.field(default=False, validator=checks.BOOLEAN)
     skip_special_tokens: bool = attrs.field(default=True, validator=checks.BOOLEAN)
@@ -120,3 +118,15 @@ class Sampling(RequestPart):
             raise self.refusal("thinking_token_budget", "needs reasoning to be on")
         if self.allowed_token_ids == ():
             raise self.refusal("allowed_token_ids", "must not be empty")
+
+
+def one_for_each(sampling: Sampling | Sequence[Sampling] | None, num_prompts: int) -> Sequence[Sampling]:
+    if sampling is None or isinstance(sampling, Sampling):
+        return [sampling or Sampling()] * num_prompts
+    if not isinstance(sampling, list | tuple) or not all(isinstance(own, Sampling) for own in sampling):
+        raise Sampling.refusal("sampling", "must be a creche.Sampling, or a list of them")
+    if len(sampling) != num_prompts:
+        raise Sampling.refusal(
+            "sampling", f"must have one item for each of {num_prompts} prompts, not {len(sampling)}"
+        )
+    return sampling

@@ -1,6 +1,8 @@
 """The reader's end of a request."""
 
 from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 import trio
 
@@ -57,4 +59,13 @@ class Stream:
     async def result(self) -> Result:
         """Read to the end, and merge each choice's remaining deltas into one."""
         choices = fold([delta async for delta in self])
-        return Result(tuple(sorted(choices, key=lambda choice: choice.index)), self.usage)
+        choices.sort(key=lambda choice: choice.index)
+        return Result(tuple(choices), self.usage, tuple(self._parts(choices)))
+
+    def _parts(self, deltas: Sequence[Delta]) -> Iterator[tuple[int, Usage]]:
+        choices = self._life.request.choices
+        for _, group in groupby(deltas, key=lambda delta: choices[delta.index].prompt_index):
+            own = list(group)
+            first = own[0].index - choices[own[0].index].recipe.choice
+            num_tokens = sum(len(delta.token_ids) for delta in own)
+            yield len(own), Usage(len(choices[first].prompt), num_tokens, self._life.cached_by_choice[first])

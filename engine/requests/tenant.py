@@ -21,3 +21,7 @@ class Tenant:
     @staticmethod
     def refusal(name: str, problem: str) -> Exception:
         return InvalidRequestError(f"a tenant's {name} {problem}", "tenant")
+
+    def room_in(self, queue_size: int) -> int:
+        """The most choices that it may have in a queue of this size."""
+        return max(int(self.queue_share * queue_size), 1)

@@ -2,8 +2,11 @@
 
 from array import array
 
+import numpy as np
+
 from creche.engine.device.protocol import FinishReason, Logprob, RowResult
 from creche.engine.errors import GenerationError, InvalidRequestError
+from creche.engine.requests.pooling import Vectors
 from creche.engine.requests.request import Choice
 from creche.engine.requests.results import Delta
 from creche.engine.requests.sampling import Sampling
@@ -76,3 +79,26 @@ class Transcript:
             self.finish_reason = finish_reason
             self._stop_reason = token_id if token_id in sampling.stop_token_ids else None
         return text
+
+
+class VectorTranscript:
+    """A pooling choice's. It has no tokens beyond its prompt, and ends with the worker's vector."""
+
+    output = ()
+    unscored = (0, 0)
+
+    def __init__(self, choice: Choice) -> None:
+        self.choice = choice
+        self.token_ids = choice.prompt
+        self.vector: Vectors = np.empty(0, np.float32)
+        self.finished = False
+
+    def extend(self, result: RowResult) -> Delta | None:
+        self.vector = np.frombuffer(result.vector, np.float32)
+        if result.error is not None or not np.isfinite(self.vector).all():
+            raise GenerationError(result.error or "the model's vector was not finite")
+        self.finished = True
+        return Delta(self.choice.index, text="", token_ids=(), finish_reason=result.finish_reason)
+
+
+AnyTranscript = Transcript | VectorTranscript

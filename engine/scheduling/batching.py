@@ -22,9 +22,14 @@ MIN_CHUNK_TOKENS = 16  # a smaller chunk would cost nearly as much
 class StepPlan:
     """A step being filled."""
 
-    num_tokens_left: int
+    max_tokens: int
+    num_tokens: int = 0
     work: float = 0.0
     rows: list[tuple[Residency, int]] = attrs.Factory(list)  # each with the position that it stops at
+
+    @property
+    def num_tokens_left(self) -> int:
+        return max(self.max_tokens - self.num_tokens, 0)
 
 
 def _in_turn(prompts: Sequence[Residency]) -> list[Residency]:
@@ -129,17 +134,19 @@ class Batcher:
     def _add_token(self, plan: StepPlan, residency: Residency) -> None:
         start = residency.planned
         plan.rows.append((residency, start + 1))
-        plan.num_tokens_left -= 1
+        plan.num_tokens += 1
         plan.work += self._costs.token_work(start)
 
     def _add_chunk(self, plan: StepPlan, residency: Residency, work: float) -> None:
         start = residency.planned
-        affordable = self._costs.num_tokens_within(work, start, scored=residency.scores_prompt)
-        size = min(
-            max(affordable, MIN_CHUNK_TOKENS),
-            residency.prefill_stop - residency.awaits_mask - start,  # with no mask yet, stop before sampling
-            plan.num_tokens_left,
-        )
+        size = residency.prefill_stop - residency.awaits_mask - start  # with no mask yet, stop before sampling
+        if not residency.ticket.is_whole:
+            affordable = self._costs.num_tokens_within(work, start, scored=residency.scores_prompt)
+            size = min(size, max(affordable, MIN_CHUNK_TOKENS), plan.num_tokens_left)
+        elif plan.num_tokens + size > self._options.max_num_batched_tokens:
+            # A whole prompt may overrun the step's budgets, but not the worker's buffers.
+            plan.max_tokens = plan.num_tokens
+            return
         plan.rows.append((residency, start + size))
-        plan.num_tokens_left -= size
+        plan.num_tokens += size
         plan.work += self._costs.work(start, start + size, residency.num_sampled(start, start + size))

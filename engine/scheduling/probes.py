@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from creche.engine.device.protocol import Opening, Recipe, Row, RowResult, Step
+from creche.engine.device.protocol import DeviceInfo, Opening, Readout, Recipe, Row, RowResult, Step
 
 # The usual probe: one greedy token. Each probe has an id that no real residency can have.
 CANARY = Opening(residency_id=-1, token_ids=(0,), recipe=Recipe(max_length=2))
@@ -12,7 +12,15 @@ CANARY = Opening(residency_id=-1, token_ids=(0,), recipe=Recipe(max_length=2))
 REHEARSAL = Opening(
     residency_id=2**62, token_ids=(0, 1), recipe=Recipe(temperature=1.0, top_p=0.9, max_length=4)
 )
-PROBES = {probe.residency_id: probe for probe in (CANARY, REHEARSAL)}
+POOLING = Opening(residency_id=-2, token_ids=(0,), recipe=Recipe(max_length=2, readout=Readout(whole=True)))
+PROBES = {probe.residency_id: probe for probe in (CANARY, REHEARSAL, POOLING)}
+
+
+def probes_for(device: DeviceInfo, max_length: int) -> tuple[Opening, Opening]:
+    """The usual probe and the fuller one."""
+    if device.pools:
+        return POOLING, POOLING
+    return CANARY, REHEARSAL if REHEARSAL.recipe.max_length <= max_length else CANARY
 
 
 def num_positions(probe: Opening) -> int:

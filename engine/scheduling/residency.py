@@ -41,6 +41,7 @@ class Ticket:
     weight: float = 1.0  # its tenant's
     cache_group: int | None = 0  # blocks are shared only within a group; None shares with nobody
     fingerprint: Fingerprint = attrs.Factory(Fingerprint)
+    is_whole: bool = False  # its prompt cannot be cut into chunks
     # Ends the request as poison. It is given the fingerprint key by which to refuse repeats of the request.
     blame: Callable[[bytes], None] = lambda key: None
     on_admitted: Callable[[int], None] = lambda num_cached_tokens: None

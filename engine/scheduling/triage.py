@@ -5,7 +5,7 @@
 3. One that then fails twice more is blamed, but only once a probe has passed on the new device.
 
 A step may only have been too large, and the kernel's out-of-memory kill looks like any other crash. So steps
-shrink, and a failure counts towards blame only when the step is down to one token. If a suspect's client
+shrink, and a failure counts towards blame only when the step cannot be made smaller. If a suspect's client
 leaves, its record is *shelved* under its fingerprint, and resumed when the request is sent again.
 
 KV that outlived a worker may itself be the cause. So it is all dropped at step 2, and whenever a probe fails.
@@ -18,7 +18,7 @@ import attrs
 from creche.engine.device.protocol import DeviceInfo, Fault, Opening, Row, RowResult
 from creche.engine.events import Blamed, DeviceFailed, Observer, SuspectLeft
 from creche.engine.options import Options
-from creche.engine.scheduling.probes import CANARY, REHEARSAL
+from creche.engine.scheduling.probes import probes_for
 from creche.engine.scheduling.residency import Residency, Ticket
 
 MARGIN_TOKENS = 8  # a suspect is watched this far past its failure, in case it fails at every token
@@ -32,7 +32,7 @@ class _Suspicion:
     start: int  # the positions of the row that failed
     stop: int
     num_failures: int = 0
-    num_failures_alone: int = 0  # in isolation, and in a step of one token
+    num_failures_alone: int = 0  # in isolation, and in a step of one token or one whole prompt
     passed: bool = False  # it has since got past the row that failed
     guilty: bool = False
     refund_origin: Callable[[int], None] | None = None  # if it first failed on another replica
@@ -88,7 +88,7 @@ class Triage:
     ) -> None:
         self._replica, num_pool_tokens = device.replica, device.num_blocks * options.block_size
         max_length = min(options.max_model_len or num_pool_tokens, num_pool_tokens)
-        self._rehearsal = REHEARSAL if REHEARSAL.recipe.max_length <= max_length else CANARY
+        self._canary, self._rehearsal = probes_for(device, max_length)
         self._emit = emit
         self._refund_restarts = refund_restarts
         self._suspects: dict[Ticket, _Suspicion] = {}
@@ -105,7 +105,7 @@ class Triage:
         keeps_kv = fault.kept_kv and self.probe is None
         if self.probe is not None:  # the device failed before passing its probe, so no request is at fault
             self._suspects.clear()
-        self.probe = self._rehearsal if self._is_fruitless else CANARY
+        self.probe = self._rehearsal if self._is_fruitless else self._canary
         self._is_fruitless = True
 
         num_tokens = sum(row.stop - row.start for _, row in rows)
@@ -124,7 +124,7 @@ class Triage:
             suspicion.start, suspicion.stop, suspicion.passed = row.start, row.stop, False
             suspicion.num_failures += 1
             keeps_kv &= suspicion.num_failures != 2
-            suspicion.num_failures_alone += alone and num_tokens == 1
+            suspicion.num_failures_alone += alone and (num_tokens == 1 or ticket.is_whole)
         if not alone and num_tokens > 1 and (repeated or fault.kind != "crash"):
             self.limit.shrink(num_tokens, lacked_memory=fault.kind == "out of memory")
         shapes = tuple((ticket.request_id, row.start, row.stop) for ticket, row in rows)
@@ -179,7 +179,7 @@ class Triage:
         return None
 
     def advanced(self, ticket: Ticket, result: RowResult) -> None:
-        if result.token_ids:
+        if result.token_ids or result.vector:
             self._is_fruitless = False
         if self._suspects and (suspicion := self._suspects.get(ticket)):
             suspicion.passed = result.position >= suspicion.stop

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import cycle
+from typing import Any, Self
 
 import attrs
 import msgspec
@@ -43,16 +44,44 @@ class Chat:
     call_spelling: str = '<tool_call>[{"name": "$name", "arguments": $arguments}]</tool_call>'
 
 
+@attrs.frozen
+class Pair:
+    """Two texts for a pooling model to score against each other."""
+
+    query: str
+    document: str
+
+    @classmethod
+    def each(cls, query: str | Sequence[str], documents: str | Sequence[str]) -> list[Self]:
+        """One query with each document, or each query with the document at its own index."""
+        queries, documents = ([x] if isinstance(x, str) else list(x) for x in (query, documents))
+        if len(queries) not in (1, len(documents)):
+            problem = f"there are {len(queries)} queries for {len(documents)} documents"
+            raise InvalidRequestError(f"{problem}: give one, or one for each", "queries")
+        return list(map(cls, cycle(queries), documents))
+
+
+@attrs.frozen
+class Side:
+    """One text of a `Pair`, to be embedded by itself."""
+
+    text: str
+    max_tokens: int | None
+
+
 OnePrompt = str | Text | Chat | Sequence[int] | Sequence[ChatMessage]
 Prompt = OnePrompt | Sequence[OnePrompt]
 
 
-def split_prompts(prompt: Prompt) -> Sequence[Any]:
+def is_many(prompt: object) -> bool:
+    """Whether it is a list of prompts, as opposed to one prompt's tokens or messages."""
+    first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+    return isinstance(first, str | Text | Chat | Pair | list | tuple)
+
+
+def split_prompts(prompt: Prompt | Sequence[Pair]) -> Sequence[Any]:
     """Return a list of prompts unchanged, and wrap a single prompt in a list."""
-    many = (
-        isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | Text | Chat | list | tuple)
-    )
-    return prompt if many else [prompt]  # type: ignore[return-value]
+    return prompt if is_many(prompt) else [prompt]  # type: ignore[return-value]
 
 
 def explicit(prompt: object) -> object:

@@ -6,11 +6,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import attrs
 import jinja2
 
 from creche.engine.errors import InvalidRequestError, StartupError, first_line
 from creche.engine.text.loading import load_pretrained
 from creche.engine.text.prompts import Chat, plain_messages
+
+
+@attrs.frozen
+class Frame:
+    """The special tokens that a tokenizer puts around one text, or around a pair."""
+
+    before: tuple[int, ...] = ()
+    between: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    num_between_in_first: int = 0  # how many of `between` have the first text's token type
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.before) + len(self.between) + len(self.after)
 
 
 class Tokenizer(Protocol):
@@ -22,6 +37,8 @@ class Tokenizer(Protocol):
         """No token stands for more characters than this."""
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+
+    def frame(self, num_texts: int) -> Frame: ...
 
     def decode(self, token_ids: Sequence[int]) -> str: ...
 
@@ -83,6 +100,20 @@ class HubTokenizer:
         # The batch form lets go of the interpreter lock, so the event loop runs meanwhile.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def frame(self, num_texts: int) -> Frame:
+        probe = self._backend.encode(*["a"] * num_texts)
+        ids, in_texts = (
+            tuple(probe.ids),
+            [at for at, is_added in enumerate(probe.special_tokens_mask) if not is_added],
+        )
+        between = [at for at in range(in_texts[0], in_texts[-1]) if at not in in_texts]
+        return Frame(
+            before=ids[: in_texts[0]],
+            between=tuple(ids[at] for at in between),
+            after=ids[in_texts[-1] + 1 :],
+            num_between_in_first=sum(probe.type_ids[at] == 0 for at in between),
+        )
 
     def decode(self, token_ids: Sequence[int]) -> str:
         (text,) = self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)

@@ -28,6 +28,7 @@ from creche.engine.device.protocol import (
     StepResult,
 )
 from creche.engine.options import Options
+from creche.engine.pooler import Pooler
 from creche.engine.worker.backlog import Backlog, ReadyRow
 from creche.engine.worker.drafting.checking import check_drafts
 from creche.engine.worker.drafting.drafters import usual_drafters
@@ -58,6 +59,7 @@ class SimulatedHardware:
     max_draft_lines: int = 0  # with none it does not speculate, and each step gives a row one token
     hunches: float = 0.0  # with any, a drafter that knows the answer has this share of its tokens right
     keeps_kv: bool = True  # like a CPU, it keeps its KV through any restart but that after a memory fault
+    pooler: Pooler | None = None  # with one, the toy model pools
     # The latest device's.
     backlog: Backlog = attrs.field(factory=Backlog, init=False)
     speculator: Speculator = attrs.field(factory=lambda: Speculator(()), init=False)
@@ -99,6 +101,7 @@ class _Device:
             speed=speed,
             max_draft_lines=hardware.max_draft_lines if options.speculation else 0,
             replica=replica,
+            pools=hardware.pooler is not None,
         )
         self._hardware = hardware
         self.store = store or PagedStore(num_blocks, num_host_blocks, options.block_size)
@@ -212,6 +215,8 @@ class _Device:
 
     def _compute(self, rows: list[ReadyRow]) -> list[RowResult]:
         entries = {row.residency_id: self.store.forward(row) for row in rows}
+        if pooler := self._hardware.pooler:
+            return [self.store.pool(row, entries[row.residency_id], pooler) for row in rows]
 
         def sample(parts: Sequence[ReadyRow]) -> list[RowResult]:
             return [self.store.sample(part, entries[part.residency_id][: part.stop]) for part in parts]

@@ -52,6 +52,7 @@ def simulated_parts(
         load_tokenizer=lambda: _inline(tokenizer),
         open_offload=lambda door: nullcontext(lambda job, size: _inline(lambda: job(door))),
         check_grammar=lambda source, salt: _inline(lambda: check_grammar(source)),
+        pooler=hardware.pooler,
     )
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from creche.engine.device.protocol import Logprob, Opening, Recipe
 from creche.engine.grammars.compiler import Matchers, Source, Verdict, check
 from creche.engine.text.prompts import Chat, plain_messages
+from creche.engine.text.tokenizer import Frame
 from creche.engine.worker.steering import Steerer
 
 EOS = 256
@@ -75,6 +76,11 @@ def score(entries: Sequence[int], token_id: int, num_top: int) -> Logprob:
     return Logprob(token_id, logprob, tuple((ALPHABET[i], -8.0 - i) for i in range(num_top)))
 
 
+def vector_of(entries: Sequence[int], second_segment: int | None, width: int) -> NDArray[np.float32]:
+    state = state_after(entries, () if second_segment is None else (second_segment,))
+    return np.array([hash((state, i)) % 2**20 / 2**18 - 2 for i in range(width)], np.float32)
+
+
 def entries_of(token_ids: Sequence[int]) -> list[int]:
     entries: list[int] = []
     for token_id in token_ids:
@@ -105,6 +111,9 @@ class ByteTokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(text.encode())
+
+    def frame(self, num_texts: int) -> Frame:
+        return Frame(between=(EOS,) * (num_texts - 1), num_between_in_first=num_texts - 1)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")

@@ -7,6 +7,7 @@ stale changes the answer.
 import math
 
 from creche.engine.device.protocol import Copy, Logprob, RowResult
+from creche.engine.pooler import Pooler
 from creche.engine.worker.backlog import ReadyRow
 from creche.engine.worker.steering import DeadEndError
 from creche.fuzz.simulator import model
@@ -34,6 +35,14 @@ class PagedStore:
             entries.append(model.entry(token_id, entries[-1] if entries else 0))
             self._pool[table[position // self._block_size]][position % self._block_size] = entries[-1]
         return entries
+
+    def pool(self, row: ReadyRow, entries: list[int], pooler: Pooler) -> RowResult:
+        readout = row.opening.recipe.readout
+        assert readout is not None, "a pooling model was asked for a token"
+        if not row.samples:
+            return row.succeed(None, ())
+        seen = entries[row.start :] if pooler.needs_whole_prompt else entries
+        return row.pooled(model.vector_of(seen, readout.second_segment, pooler.width).tobytes())
 
     def sample(self, row: ReadyRow, entries: list[int]) -> RowResult:
         recipe = row.opening.recipe

@@ -17,7 +17,13 @@ def read(token_ids, cuts, sampling):
     """The answer, if the device reports these tokens in groups that end at the cuts."""
     recipe = Recipe(stop_token_ids=(EOS,), max_length=1 + len(token_ids))
     choice = Choice(
-        index=0, input=Input((0,)), recipe=recipe, fingerprint=None, starts_thinking=False, admission_cost=0
+        index=0,
+        prompt_index=None,
+        task=sampling,
+        input=Input((0,)),
+        recipe=recipe,
+        fingerprint=None,
+        admission_cost=0,
     )
     transcript, deltas = Transcript(choice, sampling, prepare_stops(sampling.stop), ByteTokenizer()), []
     for start, stop in pairwise(sorted({0, *(cut for cut in cuts if cut < len(token_ids)), len(token_ids)})):

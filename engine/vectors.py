@@ -1,0 +1,80 @@
+"""From a pooling request to its array: which prompts a model takes, and what is done with their vectors."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Literal
+
+import attrs
+import numpy as np
+
+from creche.engine.errors import InvalidRequestError
+from creche.engine.pooler import Pooler
+from creche.engine.requests.life import Life
+from creche.engine.requests.pooling import Pooled, Pooling, Vectors, cosine
+from creche.engine.requests.results import Usage
+from creche.engine.requests.transcript import VectorTranscript
+from creche.engine.text.prompts import Pair, Side, is_many, split_prompts
+from creche.nursery import Pace, Sliced
+
+Run = Callable[[Sequence[object], Pooling], Awaitable[Life]]  # runs a request to its end
+
+
+def pooler_for(use: Literal["embed", "classify", "score", "pool"], pooler: Pooler | None) -> Pooler:
+    """Raises if the model cannot be used in this way."""
+    if pooler is None:
+        raise InvalidRequestError(
+            f"this model is served to generate, and cannot {use}: serve an embedding model or a reranker, "
+            "or start with --runner pooling",
+            "model",
+        )
+    if use == "score" and pooler.task == "classify" and pooler.width != 1:
+        raise InvalidRequestError(f"this model has {pooler.width} labels, and a score needs one", "model")
+    if use in ("embed", "classify") and use != pooler.task:
+        raise InvalidRequestError(f"this model is served to {pooler.task}, and cannot {use}", "model")
+    return pooler
+
+
+def shaped_like(texts: object, pooled: Pooled) -> Vectors:
+    return pooled.vectors if is_many(texts) or not len(pooled.vectors) else pooled.vectors[0]
+
+
+async def pool(given: Any, pooling: Pooling, pooler: Pooler | None, run: Run) -> Pooled:
+    pooler = pooler_for("pool", pooler)
+    if not isinstance(pooling, Pooling):
+        raise InvalidRequestError("pooling must be a creche.Pooling", "pooling")
+    pooling.check(pooler)
+    if isinstance(given, list | tuple) and not given:
+        return Pooled(np.empty((0, pooling.dimensions or pooler.width), np.float32), Usage(0, 0, 0))
+    prompts = split_prompts(given)
+    if pooler.task == "embed" and any(isinstance(prompt, Pair) for prompt in prompts):
+        return await _by_cosine(prompts, pooling, pooler, run)
+    return await Pace().run(_gather(await run(prompts, pooling), pooling, pooler))
+
+
+def _gather(life: Life, pooling: Pooling, pooler: Pooler) -> Sliced[Pooled]:
+    vectors = np.empty((len(life.transcripts), pooling.dimensions or pooler.width), np.float32)
+    for index, transcript in enumerate(life.transcripts):
+        assert isinstance(transcript, VectorTranscript)
+        vectors[index] = pooling.finish(transcript.vector, pooler)
+        yield
+    return Pooled(vectors, Usage(life.request.num_prompt_tokens, 0, life.num_cached_tokens))
+
+
+async def _by_cosine(pairs: Sequence[Pair], pooling: Pooling, pooler: Pooler, run: Run) -> Pooled:
+    """An embedding model scores a pair by the cosine of its texts' embeddings."""
+    if not all(isinstance(pair, Pair) for pair in pairs):
+        raise InvalidRequestError("either every prompt is a pair, or none is", "input")
+    # The documents go first, so that an error's index is theirs. A query that they share is embedded once.
+    is_shared = all(pair.query == pairs[0].query for pair in pairs)
+    sides = [Side(pair.document, pooling.max_tokens_per_doc) for pair in pairs]
+    sides += [Side(pair.query, pooling.max_tokens_per_query) for pair in (pairs[:1] if is_shared else pairs)]
+
+    def scores(embedded: Pooled) -> Sliced[Pooled]:
+        documents, queries = embedded.vectors[: len(pairs)], embedded.vectors[len(pairs) :]
+        found = np.empty((len(pairs), 1), np.float32)
+        for index, document in enumerate(documents):
+            found[index] = cosine(queries[0 if is_shared else index], document)
+            yield
+        return attrs.evolve(embedded, vectors=found)
+
+    pace = Pace()
+    return await pace.run(scores(await pace.run(_gather(await run(sides, pooling), pooling, pooler))))
