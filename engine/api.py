@@ -178,14 +178,14 @@ class Engine:
 
         The keywords are those of `stream`.
         """
-        vectors.pooler_for("embed", self.pooler)
+        self.pooler_for("embed")
         return vectors.shaped_like(texts, await self.pool(texts, pooling, **terms))
 
     async def classify(
         self, texts: Prompt, pooling: Pooling | None = None, **terms: Unpack[TermKeywords]
     ) -> Vectors:
         """Like `embed`, with a number for each of `pooler.labels`."""
-        vectors.pooler_for("classify", self.pooler)
+        self.pooler_for("classify")
         return vectors.shaped_like(texts, await self.pool(texts, pooling, **terms))
 
     async def score(
@@ -196,7 +196,7 @@ class Engine:
         **terms: Unpack[TermKeywords],
     ) -> Vectors:
         """How well each document answers the query, or its own query in a list of them."""
-        vectors.pooler_for("score", self.pooler)
+        self.pooler_for("score")
         return (await self.pool(Pair.each(query, documents), pooling, **terms)).vectors[:, 0]
 
     async def pool(
@@ -213,6 +213,10 @@ class Engine:
 
         parsed = Terms(**terms)
         return await vectors.pool(prompts, pooling or Pooling(), self.pooler, run)
+
+    def pooler_for(self, use: vectors.Use) -> Pooler:
+        """The `pooler`. Raises `InvalidRequestError` if the model cannot be used in this way."""
+        return vectors.pooler_for(use, self.pooler)
 
     def abort(self, request_ids: str | Iterable[str] | None = None) -> int:
         """End the requests with these ids, or all of them, with `AbortedError`. Returns how many there were."""

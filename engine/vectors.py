@@ -15,10 +15,11 @@ from creche.engine.requests.transcript import VectorTranscript
 from creche.engine.text.prompts import Pair, Side, is_many, split_prompts
 from creche.nursery import Pace, Sliced
 
+Use = Literal["embed", "classify", "score", "pool"]
 Run = Callable[[Sequence[object], Pooling], Awaitable[Life]]  # runs a request to its end
 
 
-def pooler_for(use: Literal["embed", "classify", "score", "pool"], pooler: Pooler | None) -> Pooler:
+def pooler_for(use: Use, pooler: Pooler | None) -> Pooler:
     """Raises if the model cannot be used in this way."""
     if pooler is None:
         raise InvalidRequestError(

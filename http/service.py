@@ -9,8 +9,8 @@ import attrs
 import trio
 
 import creche
+from creche.engine.formats.chat_format import ChatFormat
 from creche.http.errors import RETRY_SOON, ApiError
-from creche.http.formats.chat_format import ChatFormat
 from creche.http.metrics.history import History
 from creche.http.metrics.prometheus import Metrics
 from creche.http.options import ServerOptions
@@ -20,6 +20,7 @@ from creche.http.transport.budget import Budget
 log = logging.getLogger(__name__)
 
 DEFAULT_BUDGET_BYTES = 1 << 30
+MAX_CHOICES = 2048  # in one request
 
 
 class Service:
@@ -61,6 +62,19 @@ class Service:
         if name and name not in self.model_names:
             message = f"the model {reprlib.repr(name)} does not exist; this server has {self.model_name!r}"
             raise ApiError(404, message, param="model", code="model_not_found")
+
+    @contextmanager
+    def submitting(self, num_choices: int, tenant: creche.Tenant, param: str) -> Iterator[None]:
+        """The block gives the engine a request. Over HTTP, all its choices must have room in the queue."""
+        assert self.engine is not None
+        if num_choices > (most := min(tenant.room_in(self.engine.options.max_num_queued_reqs), MAX_CHOICES)):
+            what = "n times the number of prompts" if param == "n" else f"the length of {param}"
+            raise creche.InvalidRequestError(f"{what} is {num_choices}, and may be at most {most}", param)
+        try:
+            yield
+        except creche.OverShareError:
+            self.metrics.tenants.count_refusal(tenant.name)
+            raise
 
     def _log(self, event: creche.events.Event) -> None:
         if isinstance(event, creche.events.Ended) and not self.options.disable_log_requests:

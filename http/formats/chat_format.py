@@ -1,3 +1,0 @@
-from creche.engine.formats.chat_format import ChatFormat
-
-__all__ = ["ChatFormat"]
