@@ -46,7 +46,7 @@ class ChatStream:
             shield=True
         ):  # a cancelled read must not lose the delta, which is of bounded size
             read = await Pace().run(self._read(delta))
-        return read
+        return read  # noqa: RET504 (mypy does not know that this scope is never cancelled)
 
     async def result(self) -> ChatResult:
         """Read to the end, and merge each choice's remaining deltas into one."""

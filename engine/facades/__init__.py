@@ -1,0 +1,1 @@
+"""The engine for programs that do not run on trio: a blocking face and an asyncio one."""
