@@ -1,15 +1,17 @@
 """A scenario's clients, through the Python API or over HTTP, and the record of what each received."""
 
 import json
+from typing import Any
 
 import attrs
 import trio
 
 import creche
+from creche.engine.requests.request import TermKeywords
 from creche.fuzz.bare_request import BareRequest
 from creche.fuzz.dialects import COMPLETIONS, MESSAGES, ask, code_of, parts_of
 from creche.fuzz.simulator.device import TICK_S
-from creche.fuzz.simulator.scenario import Client
+from creche.fuzz.simulator.scenario import EMBEDDINGS, Client
 from creche.http.errors import api_error
 from creche.http.tenants import HEADER
 
@@ -22,49 +24,38 @@ class Received:
     sent: float = 0.0
     at: float = 0.0  # when it ended
     deltas: list[creche.Delta] = attrs.Factory(list)
+    vectors: list[list[float]] = attrs.Factory(list)
 
 
 async def call_api(client: Client, engine: creche.Engine, received: Received) -> None:
+    terms = TermKeywords(
+        priority=client.priority,
+        timeout=client.timeout and client.timeout * TICK_S,
+        request_id=client.name,
+        cache_salt=client.cache_salt,
+        tenant=client.tenant,
+    )
     clamped = (
         attrs.evolve(client.sampling, max_tokens=PLENTY, clamp_max_tokens=True) if client.overasks else None
     )
     try:
-        async with engine.stream(
-            client.prompt,
-            clamped or client.sampling,
-            priority=client.priority,
-            timeout=client.timeout and client.timeout * TICK_S,
-            request_id=client.name,
-            cache_salt=client.cache_salt,
-            tenant=client.tenant,
-        ) as stream:
-            if client.stall:
-                await trio.sleep(client.stall * TICK_S)
-            async for delta in stream:
-                received.deltas.append(delta)
+        if client.route == EMBEDDINGS:
+            received.vectors = (await engine.embed(client.inputs, **terms)).tolist()
+        else:
+            async with engine.stream(client.prompt, clamped or client.sampling, **terms) as stream:
+                if client.stall:
+                    await trio.sleep(client.stall * TICK_S)
+                async for delta in stream:
+                    received.deltas.append(delta)
         received.ending = "finished"
     except creche.CrecheError as error:
         received.ending = api_error(error).code or "refused"
 
 
 async def call_http(client: Client, stream: trio.abc.Stream, received: Received) -> None:
-    sampling = client.sampling
-    max_tokens = PLENTY if client.overasks and client.route == MESSAGES else sampling.max_tokens
-    body = ask(client.route, bytes(client.prompt).decode("latin-1"), max_tokens)
-    if client.route == COMPLETIONS:
-        body["prompt"] = client.prompt
-    body |= {name: getattr(sampling, name) for name in ("temperature", "seed", "n", "stop", "ignore_eos")}
-    body |= {"stream": client.streams, "priority": client.priority}
-    body |= {"request_id": client.name, "cache_salt": client.cache_salt}
+    body: dict[str, Any] = {"input": client.inputs} if client.route == EMBEDDINGS else _generating(client)
+    body |= {"priority": client.priority, "request_id": client.name, "cache_salt": client.cache_salt}
     body["timeout"] = client.timeout and client.timeout * TICK_S
-    body |= {
-        name: getattr(sampling, name)
-        for name in ("presence_penalty", "frequency_penalty", "repetition_penalty", "bad_words")
-    }
-    body["logit_bias"] = dict(sampling.logit_bias)
-    if (shape := sampling.structured) is not None:
-        value = json.loads(shape.source) if shape.kind == "choice" else shape.source
-        body["structured_outputs"] = {shape.kind.removesuffix("_schema"): value}
     exchange = BareRequest()
     try:
         headers = {HEADER: client.tenant.name}
@@ -74,8 +65,32 @@ async def call_http(client: Client, stream: trio.abc.Stream, received: Received)
         else:
             received.ending = "finished" if exchange.complete else "cut off"
     finally:
-        received.deltas = [
-            creche.Delta(part.choice, part.text, token_ids=(), finish_reason=part.finish_reason)
-            for part in parts_of(exchange.payloads)
-        ]
+        if client.route == EMBEDDINGS:
+            received.vectors = [
+                item["embedding"] for reply in exchange.payloads for item in reply.get("data", ())
+            ]
+        else:
+            received.deltas = [
+                creche.Delta(part.choice, part.text, token_ids=(), finish_reason=part.finish_reason)
+                for part in parts_of(exchange.payloads)
+            ]
         await trio.aclose_forcefully(stream)
+
+
+def _generating(client: Client) -> dict[str, Any]:
+    sampling = client.sampling
+    max_tokens = PLENTY if client.overasks and client.route == MESSAGES else sampling.max_tokens
+    body = ask(client.route, bytes(client.prompt).decode("latin-1"), max_tokens)
+    if client.route == COMPLETIONS:
+        body["prompt"] = client.prompt
+    body |= {name: getattr(sampling, name) for name in ("temperature", "seed", "n", "stop", "ignore_eos")}
+    body["stream"] = client.streams
+    body |= {
+        name: getattr(sampling, name)
+        for name in ("presence_penalty", "frequency_penalty", "repetition_penalty", "bad_words")
+    }
+    body["logit_bias"] = dict(sampling.logit_bias)
+    if (shape := sampling.structured) is not None:
+        value = json.loads(shape.source) if shape.kind == "choice" else shape.source
+        body["structured_outputs"] = {shape.kind.removesuffix("_schema"): value}
+    return body

@@ -32,6 +32,8 @@ SITUATIONS = (
     "a request's later choices queued further back",
     "the cache was reset under running requests",
     "an answer of 200 tokens or more",
+    "a pooled prompt was computed in chunks",
+    "whole prompts shared a step",
     "a stalled reader gave up its blocks",
     "a write deadline passed",
     "a deadline passed",

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from creche.engine.grammars.structured import Structured
+from creche.engine.pooler import Pooler
 from creche.engine.requests.sampling import Sampling
 from creche.engine.requests.tenant import Tenant
 from creche.fuzz.dialects import COMPLETIONS, ROUTES, WITH_CHOICES
@@ -24,6 +25,11 @@ STEERINGS: list[dict[str, Any]] = [
     {"frequency_penalty": 1.5, "presence_penalty": 0.5},
     {"repetition_penalty": 1.5, "logit_bias": {ord("q"): 2.0}, "bad_words": ["qq"]},
 ]
+POOLERS = (
+    Pooler(task="embed", method="mean", width=4, bidirectional=True),
+    Pooler(task="embed", method="last", width=4),
+)
+EMBEDDINGS = "/v1/embeddings"
 
 
 @attrs.frozen
@@ -43,6 +49,11 @@ class Client:
     overasks: bool = False  # its answer fills the context, so it may ask for more and be clamped
     poison: tuple[Effect, int] | None = None  # the effect, and the position that sets it off
     tenant: Tenant = attrs.Factory(Tenant)
+
+    @property
+    def inputs(self) -> list[tuple[int, ...]]:
+        """What it embeds, if its route is EMBEDDINGS: `sampling.n` prompts that share all but their ends."""
+        return [self.prompt, *((*self.prompt[:-1], letter) for letter in LETTERS[: self.sampling.n - 1])]
 
 
 @attrs.frozen
@@ -92,7 +103,20 @@ def generate(seed: int, *, small: bool = False) -> Scenario:
     events = _events(rng, duration, clients, most=2 if small else 8)
     clients = tuple(_in_its_own_way(rng, client) for client in clients)
     scenario = Scenario(seed=seed, options=options, hardware=hardware, clients=clients, events=events)
-    return _with_tenants(rng, _on_replicas(rng, _with_other_faults(rng, scenario)))
+    scenario = _with_tenants(rng, _on_replicas(rng, _with_other_faults(rng, scenario)))
+    return _pooling(rng, scenario) if seed % 7 == 6 else scenario
+
+
+def _pooling(rng: random.Random, scenario: Scenario) -> Scenario:
+    """The same clients and faults, on a model that embeds."""
+    pooler = rng.choice(POOLERS)
+    options = scenario.options | {"max_model_len": max(len(client.prompt) for client in scenario.clients)}
+    return attrs.evolve(
+        scenario,
+        options=options,
+        hardware=scenario.hardware | {"pooler": pooler},
+        clients=tuple(attrs.evolve(client, route=EMBEDDINGS) for client in scenario.clients),
+    )
 
 
 def _with_other_faults(rng: random.Random, scenario: Scenario) -> Scenario:

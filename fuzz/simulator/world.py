@@ -16,10 +16,10 @@ from quart_trio import QuartTrio
 import creche
 from creche import events
 from creche.engine.requests.holdings import MAX_UNREAD_TOKENS
-from creche.engine.startup import assemble, parse_options
+from creche.engine.startup import assemble, fit_options, parse_options
 from creche.fuzz.simulator.clients import Received, call_api, call_http
 from creche.fuzz.simulator.device import TICK_S, SimulatedHardware
-from creche.fuzz.simulator.engine import simulated_parts
+from creche.fuzz.simulator.engine import CONTEXT_LENGTH, simulated_parts
 from creche.fuzz.simulator.faults import Faults
 from creche.fuzz.simulator.invariants.ledger import Ledger
 from creche.fuzz.simulator.invariants.order import QueueOrder
@@ -105,12 +105,13 @@ class World:
 
     async def _serve(self, stack: AsyncExitStack, task_status: trio.TaskStatus[creche.Engine]) -> None:
         scenario = self._scenario
-        options, order = parse_options(scenario.options), QueueOrder(self._request_times, self._journal)
+        pooler, order = scenario.hardware.get("pooler"), QueueOrder(self._request_times, self._journal)
+        options = fit_options(parse_options(scenario.options), pooler, CONTEXT_LENGTH)
         self._replicas = [
             WatchedReplica(number, scenario, options, self._faults, order, self._journal)
             for number in range(options.data_parallel_size)
         ]
-        parts = simulated_parts(SimulatedHardware(), self._faults, options, VerbatimTokenizer)
+        parts = simulated_parts(SimulatedHardware(pooler=pooler), self._faults, options, VerbatimTokenizer)
         async with assemble(attrs.evolve(parts, replicas=[r.parts for r in self._replicas]), options) as engine:
             self._ledger = Ledger(scenario, engine, self._faults, self._journal)
             stack.enter_context(engine.observe(self._show, only=WATCHED))

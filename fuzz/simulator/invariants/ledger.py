@@ -13,7 +13,7 @@ from creche.fuzz.simulator.device import TICK_S
 from creche.fuzz.simulator.faults import Faults
 from creche.fuzz.simulator.invariants.oracle import check_answer
 from creche.fuzz.simulator.journal import Journal
-from creche.fuzz.simulator.scenario import Client, Scenario
+from creche.fuzz.simulator.scenario import EMBEDDINGS, Client, Scenario
 
 # How a request may have ended in the engine, given what its client saw. None means that it never got in.
 OUTCOMES: dict[str, tuple[str | None, ...]] = {
@@ -123,8 +123,13 @@ class Ledger:
 
     def _alike(self, name: str) -> list[str]:
         """The clients that send what this one does, itself included."""
-        sent = {c.name: (c.prompt, c.sampling.max_tokens, c.cache_salt) for c in self._scenario.clients}
-        return [other for other in sent if sent[other] == sent[name]]
+        sent: dict[str, set[object]] = {
+            c.name: {(one, c.cache_salt) for one in c.inputs}
+            if c.route == EMBEDDINGS
+            else {(c.prompt, c.cache_salt, c.sampling.max_tokens)}
+            for c in self._scenario.clients
+        }
+        return [other for other in sent if not sent[other].isdisjoint(sent[name])]
 
     def record_abort(self, name: str | None) -> None:
         self.aborts.append((trio.current_time(), name))

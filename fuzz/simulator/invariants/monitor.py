@@ -226,6 +226,10 @@ class Monitor(Watcher):
             residency = self._present.get(row.residency_id)
             if residency is not None:
                 leases.append(residency.lease)
+                if residency.opening.recipe.readout and row.stop < residency.prefill_stop:
+                    self._journal.reach("a pooled prompt was computed in chunks")
+                if residency.ticket.is_whole and len(leases) == 2:
+                    self._journal.reach("whole prompts shared a step")
             newly_dead = (
                 residency is not None
                 and row.residency_id in self._waiting

@@ -16,11 +16,13 @@ import creche
 from creche.engine.grammars.structured import source_of
 from creche.fuzz.simulator import model
 from creche.fuzz.simulator.clients import Received
-from creche.fuzz.simulator.scenario import Client
+from creche.fuzz.simulator.scenario import EMBEDDINGS, POOLERS, Client
 
 
 def check_answer(client: Client, received: Received) -> str | None:
     """Say what is wrong, or return None if the client got its solo answer, or the beginning of it."""
+    if client.route == EMBEDDINGS:
+        return _check_vectors(client, received)
     by_choice: defaultdict[int, list[creche.Delta]] = defaultdict(list)
     for delta in received.deltas:
         by_choice[delta.index].append(delta)
@@ -41,6 +43,14 @@ def check_answer(client: Client, received: Received) -> str | None:
         if num_top is not None and deltas[0].prompt_logprobs != _prompt_logprobs(client.prompt, num_top):
             return f"choice {index} got the wrong prompt logprobs"
     return None
+
+
+def _check_vectors(client: Client, received: Received) -> str | None:
+    solo = [
+        model.vector_of(model.entries_of(prompt), None, POOLERS[0].width).tolist() for prompt in client.inputs
+    ]
+    is_due = received.ending == "finished" or received.vectors
+    return f"got {received.vectors}, but alone it gets {solo}" if is_due and received.vectors != solo else None
 
 
 @lru_cache(maxsize=1024)

@@ -325,6 +325,11 @@ def bytes_that_are_not_given_back(real, self, num_bytes):
     real(self, num_bytes // 2)
 
 
+@bug(Recipe, "is_whole", "solo answer", needs=lambda scenario: "pooler" in scenario.hardware)
+def an_encoders_prompt_cut_into_chunks(real, self):
+    return False
+
+
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught_within_200_seeds(monkeypatch, name):
     rules = plant(monkeypatch, name)
