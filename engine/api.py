@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from functools import partial
 from itertools import count
 from typing import Literal, Unpack
@@ -11,6 +11,10 @@ from typing import Literal, Unpack
 import trio
 
 from creche.engine import vectors
+from creche.engine.chats import turns
+from creche.engine.chats.results import ChatResult
+from creche.engine.chats.stream import ChatStream
+from creche.engine.chats.turns import ChatKeywords, Chats
 from creche.engine.door.door import Door
 from creche.engine.door.intake import CheckGrammar, Intake
 from creche.engine.door.offload import Offload
@@ -170,6 +174,29 @@ class Engine:
         take_in = partial(self._intake.to_generate, prompts, samplings, self._seeds.getrandbits(63), terms)
         async with self._living(take_in, sum(own.n for own in samplings), terms) as life:
             yield Stream(life, holdings_of(life.request, self.options.num_slots_in_all))
+
+    async def chat(
+        self,
+        messages: Chats,
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        **keywords: Unpack[ChatKeywords],
+    ) -> ChatResult:
+        """A chat's next turn, as content, reasoning and calls. The arguments are those of `stream_chat`."""
+        async with self.stream_chat(messages, sampling, **keywords) as stream:
+            return await stream.result()
+
+    def stream_chat(
+        self,
+        messages: Chats,
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        **keywords: Unpack[ChatKeywords],
+    ) -> AbstractAsyncContextManager[ChatStream]:
+        """Like `stream`, for a chat or a list of chats. Each delta has its content, reasoning and calls.
+
+        It also takes OpenAI's `tools`, `tool_choice`, `parallel_tool_calls` and `reasoning_effort`.
+        `tool_call_parser` and `reasoning_parser` override the formats that the chat template shows.
+        """
+        return turns.stream_chat(self, messages, sampling, **keywords)
 
     async def embed(
         self, texts: Prompt, pooling: Pooling | None = None, **terms: Unpack[TermKeywords]

@@ -73,6 +73,8 @@ async def open_engine(model: str | os.PathLike[str], **options: Any) -> AsyncIte
 
     The keywords are the fields of `Options`. Raises `StartupError` if the model cannot be served.
     """
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError("creche.open_engine runs under trio: under asyncio, use creche.aio.open_engine")
     parsed = parse_options(options)
     async with open_parts(os.fspath(model), parsed) as parts, assemble(parts, parsed) as engine:
         yield engine

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
+from typing import Self
 
 import attrs
 
@@ -38,11 +39,14 @@ class Result:
     # For each prompt, its number of choices and its part of the usage.
     _parts: tuple[tuple[int, Usage], ...] = attrs.field(default=(), repr=False, eq=False)
 
-    def by_prompt(self) -> "list[Result]":
+    def by_prompt(self) -> list[Self]:
         """A result for each prompt, as if it had been sent alone."""
         choices = iter(self.choices)
         return [
-            Result(tuple(attrs.evolve(c, index=i) for i, c in enumerate(islice(choices, count))), usage)
+            type(self)(
+                choices=tuple(attrs.evolve(c, index=i) for i, c in enumerate(islice(choices, count))),
+                usage=usage,
+            )
             for count, usage in self._parts
         ] or [self]
 
