@@ -24,13 +24,9 @@ def _wait(task: Task[Value]) -> Value:
     try:
         return task.value.result()
     except BaseException:
-        _end(task)
+        task.cancel()
+        task.over.result()
         raise
-
-
-def _end(task: Task[Any]) -> None:
-    task.cancel()
-    task.over.result()
 
 
 class BlockingStream(StreamFace[Part, Whole]):
@@ -61,7 +57,9 @@ class BlockingStream(StreamFace[Part, Whole]):
 
     def close(self) -> None:
         self._release.detach()
-        _end(self._held)
+        self._held.cancel()
+        if self._face._portal.can_wait:
+            self._held.over.result()
 
     def _read(self, start: Callable[[], Task[Value]]) -> Value:
         if not self._release.alive:

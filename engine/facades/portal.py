@@ -81,6 +81,11 @@ class Portal:
         atexit.register(self.close)
         self.engine.over.add_done_callback(self._stop)
 
+    @property
+    def can_wait(self) -> bool:
+        """False in a fork, and on the engine's own thread, where a collection may run any object's clean-up."""
+        return os.getpid() == self._pid and not self._is_own_thread
+
     def call(self, function: Callable[[], Awaitable[Value]]) -> Task[Value]:
         task = Task[Value](self._token)
         return self._start(task, lambda: task.call(function))
@@ -100,8 +105,8 @@ class Portal:
     def close(self) -> None:
         """Return once the engine's processes have ended."""
         self.engine.cancel()
-        self._thread.join()
-        if self.engine.over.done():  # in a fork it never is
+        if self.can_wait:
+            self._thread.join()
             self.engine.over.result()
 
     @property
