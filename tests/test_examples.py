@@ -36,6 +36,13 @@ def test_the_python_example_runs_with_no_main_guard():
 
 
 @pytest.mark.model
+def test_the_blocking_example_generates_streams_and_gets_a_call():
+    first, second, *_, call, last = output_of("blocking.py").splitlines()
+    assert first.startswith("'Once upon a time, ") and "Paris" in second
+    assert (call, last) == ("The model calls get_weather with {'city': 'Paris'}", "Requests left: 0")
+
+
+@pytest.mark.model
 def test_the_race_cancels_its_loser():
     output = output_of("race.py")
     assert re.findall(r"^(\w+) after \d+ tokens: (\w+)", output, re.M) == [

@@ -1,11 +1,19 @@
 """creche: an LLM serving engine that no request can leak, hang or kill.
 
-async with creche.open_engine("HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
-    result = await engine.generate("Once upon a time", creche.Sampling(max_tokens=32))
+llm = creche.LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
+results = llm.generate(["Once upon a time"], creche.Sampling(max_tokens=32))
+
+Under trio, use `creche.open_engine`, and under asyncio, `creche.aio.open_engine`.
 """
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from creche.engine import events
 from creche.engine.api import Engine
+from creche.engine.chats.message import ToolCall
+from creche.engine.chats.results import ChatDelta, ChatResult
+from creche.engine.chats.stream import ChatStream
 from creche.engine.device.protocol import Logprob
 from creche.engine.errors import (
     AbortedError,
@@ -18,19 +26,38 @@ from creche.engine.errors import (
     OverShareError,
     StartupError,
 )
+from creche.engine.facades.blocking import LLM, BlockingStream
 from creche.engine.grammars.structured import Structured
 from creche.engine.options import Options
+from creche.engine.pooler import Pooler
 from creche.engine.reporting.status import Status
+from creche.engine.requests.pooling import Pooled, Pooling
 from creche.engine.requests.results import Delta, Result, Usage
 from creche.engine.requests.sampling import Sampling
 from creche.engine.requests.stream import Stream
 from creche.engine.requests.tenant import Tenant
 from creche.engine.startup import open_engine
-from creche.engine.text.prompts import Chat, Prompt, Text
+from creche.engine.text.prompts import Chat, Pair, Prompt, Text
+
+if TYPE_CHECKING:
+    from creche import aio as aio
+else:
+
+    def __getattr__(name):
+        """Only a program that uses `creche.aio` imports asyncio."""
+        if name == "aio":
+            return import_module("creche.aio")
+        raise AttributeError(f"module 'creche' has no attribute {name!r}")
+
 
 __all__ = [
+    "LLM",
     "AbortedError",
+    "BlockingStream",
     "Chat",
+    "ChatDelta",
+    "ChatResult",
+    "ChatStream",
     "CrecheError",
     "DeadlineError",
     "Delta",
@@ -42,6 +69,10 @@ __all__ = [
     "Options",
     "OverShareError",
     "OverloadedError",
+    "Pair",
+    "Pooled",
+    "Pooler",
+    "Pooling",
     "Prompt",
     "Result",
     "Sampling",
@@ -51,6 +82,7 @@ __all__ = [
     "Structured",
     "Tenant",
     "Text",
+    "ToolCall",
     "Usage",
     "events",
     "open_engine",
