@@ -70,7 +70,9 @@ async def memory(num_lines=1_000_000):
 
     service = Service("m", ServerOptions(disable_log_requests=True))
     with tempfile.TemporaryDirectory() as folder:
-        save(Path(folder, "in"), ({"prompt": str(n), "max_tokens": 1} for n in range(int(num_lines))))
+        # Nine lines in ten are refused for streaming, or a million would take most of an hour.
+        bodies = ({"prompt": str(n), "max_tokens": 1, "stream": n % 10 > 0} for n in range(int(num_lines)))
+        save(Path(folder, "in"), bodies)
         with open_input(Path(folder, "in"), 1024) as source, open_output(Path(folder, "out"), source) as output:
             async with open_simulated_engine() as engine:
                 settle_collector()

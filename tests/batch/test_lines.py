@@ -88,10 +88,11 @@ async def test_custom_id_is_only_a_label_and_method_and_version_may_be_left_out(
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.replace("\n", " \n\ufeff").encode(),
         lambda text: text.rstrip().encode(),
+        lambda text: text.replace("é", "\\u00e9").replace(": ", ":").encode(),
     ],
 )
 async def test_a_file_as_people_save_it_gets_the_same_answers(tmp_path, spell):
-    expected = answers(await run(save(tmp_path, [line(), "", line(prompt="a\u2028b"), "{oops"])))
+    expected = answers(await run(save(tmp_path, [line(custom_id="é"), "", line(prompt="a\u2028b"), "{oops"])))
     (tmp_path / "in.jsonl").write_bytes(spell((tmp_path / "in.jsonl").read_bytes().decode()))
     (tmp_path / "out.jsonl").unlink()
     assert answers(await run(tmp_path)) == expected and len(expected) == 3

@@ -8,6 +8,7 @@ from itertools import accumulate
 from pathlib import Path
 
 import attrs
+import msgspec
 import pytest
 import trio
 
@@ -203,4 +204,4 @@ def test_an_output_of_version_1_goes_on_with_the_same_seeds(tmp_path):
         output.resume(Origin(source.digest, model, settings(seed=1, dtype="float32")))
     assert [output.has(number) for number in (1, 3, 4, 5)] == [True, True, True, False]
     assert (output.num_rows, output.num_failed, len(rows_in(tmp_path))) == (3, 2, 3)
-    assert Line(5, b"{}").seed(1) == 8002615839471848479
+    assert Line(5, 3, b"{}").seed(1, msgspec.Raw(b'"c"')) == 3617190898542967260

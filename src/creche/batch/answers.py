@@ -25,7 +25,7 @@ class Answerer:
         try:
             fields = line.fields()
             row.custom_id = fields.get("custom_id", NULL)
-            request = request_of(fields, self._client.takes_seed, line.seed(self._seed))
+            request = request_of(fields, self._client.takes_seed, line.seed(self._seed, row.custom_id))
         except BadLineError as error:
             row.error = Error(error.code, f"line {line.number}: {error}")
             return row

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from io import TextIOWrapper
+from itertools import count
 from pathlib import Path
 
 from creche.batch.errors import BatchError, trying_to
@@ -42,7 +43,7 @@ class Input:
 
     def lines(self) -> Iterator[Line]:
         """Those that are not empty."""
-        most = self._max_line_bytes
+        most, indices = self._max_line_bytes, count()
         with trying_to(f"read {self.path}"):
             self._file.seek(0)
             for number, text in enumerate(iter(partial(self._file.readline, most + 1), ""), start=1):
@@ -51,7 +52,7 @@ class Input:
                     pass
                 self._check_unchanged()
                 if (data := _encode(text.strip(PADDING))) or is_cut:
-                    yield Line(number, data, is_too_long=is_cut or len(data) > most)
+                    yield Line(number, next(indices), data, is_too_long=is_cut or len(data) > most)
             self._check_unchanged()
 
     def _digest(self) -> str:

@@ -24,6 +24,7 @@ class BadLineError(Exception):
 @attrs.frozen
 class Line:
     number: int  # from 1, as an editor counts
+    index: int  # from 0, among those that are not empty
     data: bytes  # in UTF-8, if the file's encoding was valid, and without the space around it
     is_too_long: bool = False  # then `data` is only its start
 
@@ -37,9 +38,9 @@ class Line:
         except (msgspec.DecodeError, RecursionError) as error:
             raise BadLineError("invalid_json_line", f"the line must be one JSON object: {error}") from None
 
-    def seed(self, run_seed: int) -> int:
-        """It depends on nothing that a restart changes, and the copies of a line each get their own."""
-        digest = hashlib.sha256(b"%d %d %s" % (run_seed, self.number, self.data)).digest()
+    def seed(self, run_seed: int, custom_id: msgspec.Raw) -> int:
+        """No restart changes it. The copies of a line each get their own, as do the parts of a split file."""
+        digest = hashlib.sha256(f"{run_seed} {self.index} {_text(custom_id)}".encode()).digest()
         return int.from_bytes(digest[:8]) >> 1
 
 

@@ -82,8 +82,8 @@ async def run_lines(
         async with open_plain_nursery() as watching:
             watching.start_soon(stop_on_failure)
             async with open_plain_nursery() as running:
-                for count, line in enumerate(source.lines()):
-                    if count % LINES_IN_A_SLICE == 0:
+                for line in source.lines():
+                    if line.index % LINES_IN_A_SLICE == 0:
                         await trio.lowlevel.checkpoint()
                     if not output.has(line.number):
                         await room.enter(line)
