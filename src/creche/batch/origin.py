@@ -16,17 +16,21 @@ import attrs
 import creche
 from creche.batch.errors import trying_to
 from creche.engine.models.checkpoint import Checkpoint
-from creche.engine.models.hub import TEMPLATE_FILES
 from creche.http.options import ServerOptions
 
 DIGITS = 12  # kept of each digest; they guard against accidents, not forgery
 CONFIG_FILES = (
-    *("config.json", "modules.json", "1_Pooling/config.json"),
-    *("sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("config.json", "modules.json", "[0-9]_*/config.json"),
+    *("sentence_*_config.json", "config_sentence_transformers.json"),
 )
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.txt", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json", *TEMPLATE_FILES),
+    *(
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "chat_template.jinja",
+        "additional_chat_templates/*.jinja",
+    ),
 )
 # The options that may differ when a run goes on. Any other counts, so a new one is safe by default.
 MAY_DIFFER = {
@@ -60,7 +64,7 @@ class Origin:
 def model_digest(checkpoint: Checkpoint) -> str:
     """It reads all of the weights, since a fine-tuned model may differ in nothing else."""
     small = [
-        *(checkpoint.folder / name for name in CONFIG_FILES),
+        *(path for pattern in CONFIG_FILES for path in checkpoint.folder.glob(pattern)),
         *(path for pattern in TOKENIZER_FILES for path in checkpoint.tokenizer_folder.glob(pattern)),
     ]
     with trying_to("read the model"), ThreadPoolExecutor() as threads:

@@ -1,7 +1,6 @@
 """creche serve"""
 
 import signal
-from functools import partial
 from typing import Any
 
 import trio
@@ -15,7 +14,7 @@ from creche.http.options import ServerOptions
 @model_command
 def serve(model: str, **values: Any) -> None:
     """Serve MODEL, a Hugging Face name or a folder, through an OpenAI-compatible API."""
-    run_and_exit(partial(trio.run, _serve, model), values)
+    run_and_exit(lambda settled: trio.run(_serve, model, settled), values)
 
 
 async def _serve(model: str, values: dict[str, Any]) -> int:
