@@ -12,7 +12,7 @@ from quart_trio.wrappers import TrioResponse
 from werkzeug.exceptions import NotFound
 
 from creche.http import access
-from creche.http.apis import chat, completions, messages, models, openapi, responses, tokenization
+from creche.http.apis import chat, completions, messages, models, openapi, pooling, responses, tokenization
 from creche.http.errors import RETRY_SOON, ApiError, api_error
 from creche.http.exchange import Exchange, current_exchange
 from creche.http.headers import cors_headers, is_preflight, request_id_header
@@ -21,7 +21,7 @@ from creche.http.service import Service
 from creche.http.transport.encoding import json_response
 from creche.nursery import Pace
 
-APIS = (completions, chat, responses, messages, models, tokenization, openapi)
+APIS = (completions, chat, responses, messages, pooling, models, tokenization, openapi)
 MANY_TASKS = 2000
 
 

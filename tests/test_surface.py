@@ -19,7 +19,8 @@ from creche.http.app import create_app
 from support.servers import simulated_server
 
 PINNED = Path(__file__).with_name("surface.txt")
-MADE_BY_THE_ENGINE = (creche.Engine, creche.Stream)  # so their constructors are not public
+# Their constructors are not public.
+MADE_BY_THE_ENGINE = (creche.Engine, creche.Stream, creche.BlockingStream, creche.ChatStream)
 
 
 def parameters(name, function):
@@ -62,6 +63,7 @@ def python_names():
     for prefix, module, names in [
         ("creche", creche, creche.__all__),
         ("creche.events", creche.events, events),
+        ("creche.aio", creche.aio, ["open_engine"]),
         ("creche.fuzz", creche.fuzz, creche.fuzz.__all__),
     ]:
         for name, value in [(f"{prefix}.{name}", getattr(module, name)) for name in names]:

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 from quart import Response, g, request
 from quart_trio.wrappers import TrioResponse
 
-import creche
 from creche.engine.formats.chat_format import ChatFormat
 from creche.http.apis.bodies import Body
 from creche.http.exchange import current_exchange
@@ -37,11 +36,8 @@ async def start_job(
     with body.naming_fields():
         async with exchange.pace:
             job = make_job(service.chat_format)
-        try:
+        with service.submitting(len(job.prompts) * job.sampling.n, tenant, "n"):
             return await start(job, g.request_id, tenant, engine, exchange)
-        except creche.OverShareError:
-            service.metrics.tenants.count_refusal(tenant.name)
-            raise
 
 
 def event_stream(events: AsyncIterator[bytes], keep_alive: bytes = b": keep-alive\n\n") -> Response:
