@@ -129,7 +129,7 @@ class ReferenceOps:
 
     def attend_mutually(self, out: Tensor, qkv: Tensor, batch: Batch, head_dim: int) -> None:
         for row in _whole_rows(batch):
-            queries, keys, values = qkv[row].unflatten(1, (3, -1, head_dim)).permute(1, 2, 0, 3)
+            queries, keys, values = qkv.view(len(qkv), 3, -1, head_dim)[row].permute(1, 2, 0, 3)
             weights = (queries @ keys.mT * head_dim**-0.5).softmax(-1)
             out[row] = (weights @ values).transpose(0, 1).flatten(1)
 

@@ -28,7 +28,7 @@ from creche.engine.worker.gpu.cuda import Cuda, Interpreted
 from creche.engine.worker.gpu.driver import GpuDriver
 from creche.kernels.gpu.ops import TritonOps, score_width
 from creche.kernels.gpu.tiles import Chip
-from creche.kernels.ops import Batch
+from creche.kernels.ops import Batch, LayerNorm
 from gpu.setting import apart
 
 CHIPS = {80: Chip(108, 163 << 10), 86: Chip(80, 99 << 10), 90: Chip(132, 227 << 10)}  # A100, A10G, H100
@@ -115,6 +115,20 @@ def variants(fields, dtype, deterministic, chip):
     return launched(driver.warm_sizes), launched({driver.padded(n) for n in [*range(1, 300), 1000, 1024, 2047]})
 
 
+def encoder_variants(chip):
+    """The launches that a large BERT has and a decoder lacks."""
+    ops = recording_ops(torch.bfloat16, chip, launches := [])
+    ids, hidden = ops.empty((2048,), torch.int32), ops.empty((2048, 1024), torch.float32)
+    x, qkv, inner = (ops.empty((2048, width), torch.bfloat16) for width in (1024, 3072, 4096))
+    batch = Batch(ids, ids, ids, ids)
+    ops.add_lookup(hidden, hidden, ids)
+    ops.layer_norm(x, hidden, LayerNorm(hidden[0], hidden[1], 1e-5))
+    ops.attend_mutually(x, qkv, batch, 64)
+    ops.activated_linear(inner, x, ops.pack(ops.empty((4096, 1024), x.dtype), inner[0]), "gelu")
+    ops.pool(hidden, x, batch, takes_max=False)
+    return {launch.variant: launch for launch in launches}
+
+
 def compile_all(launches):
     """Yields a `Compiled` for each launch, in order. Call it before CUDA is used, since it forks."""
     global _launches  # which the forks inherit, since kernels cannot be pickled
@@ -146,7 +160,7 @@ def _compile(number):
 def compile_models(capability, chip):
     """Returns the compiled kernels, and the variants that a step could need and warm-up would miss."""
     pretend(capability)
-    warm, unwarmed = {}, set()
+    warm, unwarmed = encoder_variants(chip), set()
     for model in MODELS:
         warmed, used = variants(*model, chip)
         warm, unwarmed = warm | warmed, unwarmed | used.keys() - warmed.keys()

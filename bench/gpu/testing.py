@@ -14,7 +14,9 @@ def run(tests):
 
 
 def check(setting, verdicts):
-    listed = run(["--collect-only", "tests/gpu/test_engine.py", "tests/gpu/test_kernels.py"])
+    listed = run(
+        ["--collect-only", *(f"tests/gpu/test_{name}.py" for name in ("engine", "kernels", "pooling"))]
+    )
     tests = [line for line in listed.stdout.splitlines() if "::" in line]
     if listed.returncode or not tests:
         verdicts.correct(False, f"the tests cannot be collected:\n{listed.stdout}")

@@ -167,7 +167,7 @@ class TritonOps:
     def attend_mutually(self, out: Tensor, qkv: Tensor, batch: Batch, head_dim: int) -> None:
         tiles = attention_tiles(self.chip, 1, head_dim, self.operand_dtype.itemsize)
         self.launch(
-            whole_rows.attend,
+            whole_rows.attend_mutually,
             (len(out), out.shape[1] // head_dim),
             *(out, qkv, batch.positions, len(out), head_dim**-0.5),
             WIDTH=out.shape[1],

@@ -25,7 +25,7 @@ def _row_length(positions, start, num_tokens):
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def attend(
+def attend_mutually(
     out,
     qkv,
     positions,

@@ -1,6 +1,7 @@
 import json
 import sys
 
+import pytest
 from click.testing import CliRunner
 
 from creche.cli import main
@@ -57,3 +58,21 @@ def test_it_sizes_a_model_of_transformers_and_says_what_that_path_lacks(tmp_path
     assert result.exit_code == 0
     assert report["Weights"] == "0.61 GiB, float32"  # 124 M, and the head's own copy of 39 M
     assert "last bits" in report["Note"]
+
+
+@pytest.mark.parametrize(
+    "flags, task",
+    [
+        ([], "classify, 2 labels, cls pooling, then softmax"),
+        (["--task", "embed"], "embed, 768 dimensions, cls pooling, then normalize"),
+        (
+            ["--override-pooler-config", '{"pooling_type": "MEAN"}'],
+            "classify, 2 labels, mean pooling, then softmax",
+        ),
+    ],
+)
+def test_it_says_what_an_encoder_is_for(tmp_path, monkeypatch, flags, task):
+    config = {"model_type": "bert", "vocab_size": 30522, "architectures": ["BertForSequenceClassification"]}
+    result, report = doctor(tmp_path, monkeypatch, config, *flags)
+    assert (result.exit_code, report["Task"], report["Tokens that fit"]) == (0, task, "512 in a request")
+    assert report["KV"].startswith("none")

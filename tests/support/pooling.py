@@ -8,7 +8,10 @@ from transformers import AutoConfig, AutoModel
 
 from creche.engine.device.protocol import Opening, Readout, Recipe
 from creche.engine.worker.backlog import ReadyRow
+from creche.kernels.ops import Batch, LayerNorm
 from support.checkpoints import save_tokenizer
+
+ROW_OPS = ("attend_mutually", "layer_norm", "add_lookup", "mean", "max")
 
 
 def save_tiny_pooler(folder, model_type="bert", auto_class=AutoModel, **overrides):
@@ -34,13 +37,13 @@ def write_json(path, value):
     path.write_text(json.dumps(value))
 
 
-def save_modules(folder, *kinds, **configs):
-    """sentence-transformers' files, for a transformer and `kinds`. `configs` are by folder."""
+def save_modules(folder, *kinds, pooling=None):
+    """sentence-transformers' files, for a transformer and `kinds`. `pooling` is the first one's config."""
     paths = ["", *(f"{index}_{kind}" for index, kind in enumerate(kinds, 1))]
     types = [f"sentence_transformers.models.{kind}" for kind in ("Transformer", *kinds)]
     write_json(folder / "modules.json", [{"path": p, "type": t} for p, t in zip(paths, types, strict=True)])
-    for path, config in configs.items():
-        write_json(folder / path / "config.json", config)
+    if pooling is not None:
+        write_json(folder / "1_Pooling/config.json", pooling)
 
 
 def vectors(runner, prompts, second_segment=None, chunk=None):
@@ -64,3 +67,21 @@ def vectors(runner, prompts, second_segment=None, chunk=None):
         ]
         found |= {result.residency_id: result.vector for result in runner.run(rows)}
     return torch.tensor(np.stack([np.frombuffer(found[i], np.float32) for i in range(len(prompts))]))
+
+
+def run_row_op(ops, op, rows, head_dim, device="cpu"):
+    """One of `ROW_OPS` on a batch of `rows`, each [tokens, width]. Returns its output for each."""
+    lengths, x = [len(row) for row in rows], torch.cat(rows).to(device)
+    positions = torch.cat([torch.arange(n, dtype=torch.int32) for n in lengths]).to(device)
+    batch, operand = Batch(positions, positions, positions, positions), x.to(ops.operand_dtype, copy=True)
+    table = ops.place(torch.randn(512, x.shape[1], generator=torch.Generator().manual_seed(0)))
+    if op == "attend_mutually":
+        ops.attend_mutually(out := operand.new_empty(len(x), x.shape[1] // 3), operand, batch, head_dim)
+    elif op == "layer_norm":
+        ops.layer_norm(operand, x, LayerNorm(table[0], table[1], 1e-5))
+        out = torch.cat([operand, x], dim=1)
+    elif op == "add_lookup":
+        ops.add_lookup(out := x, table, positions)
+    else:
+        ops.pool(out := torch.zeros_like(x), operand, batch, takes_max=op == "max")
+    return list(out.float().cpu().split(lengths))

@@ -20,6 +20,16 @@ SYNONYMS = {"seq_pooling_type": "pooling_type"} | dict.fromkeys(
     ("normalize", "softmax", "activation"), "use_activation"
 )
 IDLE = ("enable_flash_late_interaction",)
+OTHER_ENCODERS = (
+    "albert",
+    "deberta",
+    "deberta-v2",
+    "distilbert",
+    "electra",
+    "modernbert",
+    "mpnet",
+    "nomic_bert",
+)
 PER_TOKEN = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice", "RewardModel")
 
 
@@ -65,7 +75,7 @@ def choose_task(folder: Path, fields: Mapping[str, Any], options: Options) -> Ta
         return "classify"
     if any(module.kind == "Pooling" for module in read_modules(folder)):
         return "classify" if read_model_settings(folder).model_type == "CrossEncoder" else "embed"
-    if not (options.runner == "pooling" or is_encoder(fields)):
+    if not (options.runner == "pooling" or is_encoder(fields) or _is_other_encoder(fields)):
         return None
     if kind := next((kind for kind in PER_TOKEN if kind in architecture), None):
         raise StartupError(
@@ -73,6 +83,12 @@ def choose_task(folder: Path, fields: Mapping[str, Any], options: Options) -> Ta
             "give --convert embed to serve its embeddings"
         )
     return "embed"
+
+
+def _is_other_encoder(fields: Mapping[str, Any]) -> bool:
+    """It cannot run. But to be told so as an encoder is clearer than to fail as a decoder in transformers."""
+    is_masked = "ForMaskedLM" in str(fields.get("architectures"))
+    return (is_masked or fields.get("model_type") in OTHER_ENCODERS) and not fields.get("is_decoder")
 
 
 def _asked_task(options: Options) -> Task | None:

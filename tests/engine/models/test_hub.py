@@ -16,6 +16,7 @@ import creche
 from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.text.prompts import Chat
 from creche.engine.text.tokenizer import HubTokenizer
+from support.pooling import save_modules
 
 COMMIT, TOKEN = "0" * 40, "hf_" + "secret"
 
@@ -120,3 +121,16 @@ def test_offline_a_cache_may_lack_only_what_decides_no_answer(find, monkeypatch,
         (tmp_path / "aside").rename(online.folder / name)
     (online.folder / "chat_template.jinja").unlink()
     assert find(revision=revision, chat_template="{{ 1 }}") == online
+
+
+def test_the_files_that_say_how_to_pool_are_fetched_and_missed_offline(repository, find, monkeypatch, tmp_path):
+    save_modules(repository, "Pooling", pooling={"pooling_mode": "max"})
+    online = find()
+    assert online.config.pooler.method == "max"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find() == online
+    for name in "modules.json", "1_Pooling/config.json":
+        (online.folder / name).rename(tmp_path / "aside")
+        with pytest.raises(creche.StartupError, match=r"lacks .*json.*no answer"):
+            find()
+        (tmp_path / "aside").rename(online.folder / name)

@@ -18,11 +18,13 @@ from creche.engine.machine.sizing import size_up
 from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.models.config import ModelConfig, QuantFormat, Rope
 from creche.engine.models.sharding import shards_of
+from creche.engine.worker.runner import Runner
 from creche.kernels.cpu.library import usable_libraries
 from creche.kernels.cpu.packing import Format
 from creche.kernels.ops import Matrix
 from support import MODEL
 from support.checkpoints import edit_tensors, fuse_experts, load, save_tiny, score
+from support.pooling import save_tiny_pooler, vectors
 
 FIXTURES = Path(__file__).parents[2] / "fixtures/quantized"
 SMOL = ModelConfig(49152, 576, 1536, 30, 9, 3, 64, 8192, 1e-5, True, Rope())
@@ -61,13 +63,17 @@ class ThreadGroup:
 
 
 def score_split(folder, token_ids, size, **options):
+    return run_split(folder, size, lambda model: score(model, token_ids, chunk=17), **options)
+
+
+def run_split(folder, size, compute, **options):
     shared = [None] * size, threading.Barrier(size, timeout=60), threading.Lock()
 
     def run(rank):
         group = ThreadGroup(rank, *shared)
         with group.baton:
             model = load(folder, rank, tensor_parallel_size=size, num_gpu_blocks_override=16, **options)
-            return score(model.in_group(group), token_ids, chunk=17)
+            return compute(model.in_group(group))
 
     with ThreadPoolExecutor(size) as pool:
         first, *_ = pool.map(run, range(size))
@@ -198,3 +204,19 @@ def test_a_ranks_progress_bar_ends_at_its_total(capsys, name):
     load(FIXTURES / name, tensor_parallel_size=2)
     done, total = re.findall(r"([\d.]+k?)/([\d.]+k?) \[", capsys.readouterr().err)[-1]
     assert done == total
+
+
+@pytest.mark.parametrize("family", ["bert", "qwen3"])
+def test_a_split_pooling_model_gives_the_whole_ones_vectors_and_takes_the_memory_foreseen(tmp_path, family):
+    save_tiny_pooler(tmp_path, family)
+    options = {"convert": "embed", "pooler_config": {"pooling_type": "MEAN"}}
+
+    def embed(model):
+        packed = sum(matrix.data.nbytes for matrix in matrices_in(model.decoder))
+        config = find_checkpoint(str(tmp_path), model.options).config
+        assert (
+            packed == size_up(config, model.options, rank=model.group.rank if model.group else 0).weight_bytes
+        )
+        return vectors(Runner(model), [[5], list(range(3, 250, 7))], second_segment=9)
+
+    torch.testing.assert_close(run_split(tmp_path, 2, embed, **options), embed(load(tmp_path, **options)))
