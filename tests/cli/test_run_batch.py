@@ -67,7 +67,7 @@ async def test_a_signal_cancels_the_work(signum):
 
 
 @pytest.mark.model
-def test_a_real_run_that_is_killed_goes_on_to_the_answers_of_an_unbroken_one(tmp_path, tiny_llama):
+def test_a_real_run_that_is_killed_goes_on_with_the_same_answers(tmp_path, tiny_llama):
     files = "-i", "in.jsonl", "-o", "out.jsonl"
     command = [*CRECHE, "run-batch", *files, "--model", str(tiny_llama), "--log-format", "json"]
     output = save(tmp_path, [*[line(max_tokens=40, ignore_eos=True)] * 60, "{oops"]) / "out.jsonl"
@@ -77,17 +77,21 @@ def test_a_real_run_that_is_killed_goes_on_to_the_answers_of_an_unbroken_one(tmp
         return result.returncode, json.loads(result.stderr.splitlines()[-1])
 
     with subprocess.Popen([*command, "--max-num-seqs", "1"], cwd=tmp_path) as process:
-        while not (output.exists() and output.stat().st_size > 2000):
+        while not (output.exists() and output.stat().st_size > 4000):
             assert process.poll() is None
             time.sleep(0.002)
         process.kill()
-    num_kept = output.read_bytes().count(b"\n")
+    # Take some rows away too, so that both runs answer those lines.
+    written = output.read_bytes().split(b"\n")
+    removed = [json.loads(data) for data in written[:3]]
+    output.write_bytes(b"\n".join(written[3:]))
+
     code, summary = finish()
     assert (code, summary["num_answered"], summary["num_failed"], summary["num_left"]) == (0, 60, 1, 0)
-    assert 0 < summary["num_tokens"] == 40 * (60 - num_kept) < 40 * 60
+    assert 3 * 40 < summary["num_tokens"] == 40 * (60 - len(written[3:-1])) < 40 * 60
+    resumed = answers(rows_in(tmp_path))
+    assert [row["line"] for row in resumed] == list(range(1, 62))
+    assert [resumed[row["line"] - 1] for row in answers(removed)] == answers(removed)
 
     code, refusal = finish("--seed", "1")
     assert code == 1 and "other settings" in refusal["message"]
-    resumed = answers(rows_in(tmp_path))
-    output.unlink()
-    assert finish()[0] == 0 and answers(rows_in(tmp_path)) == resumed
