@@ -1,28 +1,26 @@
 """The engine, as its callers see it."""
 
-import math
+import os
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from functools import partial
-from itertools import count
 from typing import Literal, Unpack
-
-import trio
 
 from creche.engine import vectors
 from creche.engine.chats import turns
 from creche.engine.chats.results import ChatResult
 from creche.engine.chats.stream import ChatStream
 from creche.engine.chats.turns import ChatKeywords, Chats
+from creche.engine.control.adapters import Adapters
+from creche.engine.control.entrance import Entrance
+from creche.engine.control.fingerprint import Fingerprints
+from creche.engine.control.starter import Starter
+from creche.engine.control.updates import StageWeights, Updater
 from creche.engine.door.door import Door
 from creche.engine.door.intake import CheckGrammar, Intake
 from creche.engine.door.offload import Offload
 from creche.engine.errors import (
-    CrecheError,
-    DeadlineError,
-    EngineStoppedError,
-    GenerationError,
     InvalidRequestError,
 )
 from creche.engine.events import Event, Observer
@@ -30,24 +28,29 @@ from creche.engine.memory.pool import BlockCounts
 from creche.engine.options import Options
 from creche.engine.pooler import Pooler
 from creche.engine.reporting.observers import KINDS, Observers
-from creche.engine.reporting.status import Status, add_up, describe_replica, describe_requests, describe_workers
-from creche.engine.requests.holdings import holdings_of, max_unread_tokens
+from creche.engine.reporting.status import (
+    AdapterStatus,
+    Status,
+    add_up,
+    describe_adapter,
+    describe_replica,
+    describe_requests,
+    describe_workers,
+)
+from creche.engine.requests.holdings import holdings_of
 from creche.engine.requests.life import Life
-from creche.engine.requests.outbox import Outbox
 from creche.engine.requests.pooling import Pooled, Pooling, Vectors
 from creche.engine.requests.register import Register
-from creche.engine.requests.request import Choice, Request, TermKeywords, Terms
+from creche.engine.requests.request import TermKeywords, Terms
 from creche.engine.requests.results import Result
 from creche.engine.requests.sampling import Sampling, one_for_each
 from creche.engine.requests.stream import Stream
 from creche.engine.requests.tenant import Tenant
-from creche.engine.requests.window import Window
 from creche.engine.scheduling.replicas import Replica, Replicas
 from creche.engine.text.prompts import OnePrompt, Pair, Prompt, split_prompts
 from creche.engine.text.reasoning import THINK_TAGS
-from creche.nursery import Brood, Gate, Supervisor, Turnstile
-
-TakeIn = Callable[[], Awaitable[tuple[Choice, ...]]]
+from creche.engine.tuning import WeightsId
+from creche.nursery import Brood, Supervisor
 
 
 class Engine:
@@ -65,6 +68,9 @@ class Engine:
         replicas: Replicas,
         requests: Brood,
         observers: Observers,
+        adapters: Adapters,
+        stage_weights: StageWeights,
+        facts: str,
     ) -> None:
         self.model = model
         self.options = options
@@ -76,11 +82,29 @@ class Engine:
         self._requests = requests
         self._observers = observers
         self._register = Register(options.max_num_queued_reqs, options.num_slots_in_all)
-        self._gate = Gate()  # shut while paused
-        self._readers = Turnstile()
-        self._pausing: dict[trio.CancelScope, None] = {}  # the calls to `pause` that are still waiting
+        self._adapters = adapters
+        self._entrance = Entrance(
+            WeightsId(model, self._loops[0].device.info.weights), self._register, replicas
+        )
+        self._fingerprints = Fingerprints(
+            facts, options, lambda: (replica.arithmetic for replica in replicas.all)
+        )
+        self._starter = Starter(
+            options=options,
+            supervisor=supervisor,
+            requests=requests,
+            register=self._register,
+            entrance=self._entrance,
+            adapters=adapters,
+            replicas=replicas,
+            tokenizer=door.tokenizer,
+            fingerprints=self._fingerprints,
+            emit=observers.emit,
+        )
+        self._updater = Updater(
+            stage_weights, self._entrance, self._register, replicas, self._starter.check_running
+        )
         self._seeds = random.Random(options.seed)
-        self._cache_groups = count(1)
 
     @property
     def max_model_len(self) -> int:
@@ -107,8 +131,14 @@ class Engine:
         return self._door.template.shows_tools
 
     @property
+    def adapters(self) -> tuple[AdapterStatus, ...]:
+        """Those that are loaded."""
+        # From a copy, since a face reads this on another thread.
+        return tuple(describe_adapter(*item) for item in self._adapters.by_name.copy().items())
+
+    @property
     def is_paused(self) -> bool:
-        return not self._gate.is_open
+        return self._entrance.is_paused
 
     @property
     def is_ready(self) -> bool:
@@ -126,6 +156,7 @@ class Engine:
         request_id: str | None = None,
         cache_salt: str | None = None,
         tenant: str | Tenant | None = None,
+        adapter: str | None = None,
     ) -> Result:
         """The whole answer. The arguments are those of `stream`."""
         async with self.stream(
@@ -136,6 +167,7 @@ class Engine:
             request_id=request_id,
             cache_salt=cache_salt,
             tenant=tenant,
+            adapter=adapter,
         ) as stream:
             return await stream.result()
 
@@ -150,6 +182,7 @@ class Engine:
         request_id: str | None = None,
         cache_salt: str | None = None,
         tenant: str | Tenant | None = None,
+        adapter: str | None = None,
     ) -> AsyncIterator[Stream]:
         """Start a request. Leaving the block by any route ends it and frees what it holds.
 
@@ -158,11 +191,17 @@ class Engine:
         `timeout` is in seconds and covers queueing. `request_id` is a label, and need not be unique.
         Only requests with the same `cache_salt` share cached prefixes.
         Each `tenant`, a name or a `Tenant`, gets a fair share of the device and of the queue.
+        `adapter` is the name of one that has been loaded.
 
         A request that is invalid, or finds the queue full, raises on entry.
         """
         terms = Terms(
-            request_id=request_id, priority=priority, timeout=timeout, cache_salt=cache_salt, tenant=tenant
+            request_id=request_id,
+            priority=priority,
+            timeout=timeout,
+            cache_salt=cache_salt,
+            tenant=tenant,
+            adapter=adapter,
         )
         if self.pooler is not None:
             raise InvalidRequestError(
@@ -171,8 +210,8 @@ class Engine:
         prompts = split_prompts(prompt)
         samplings = one_for_each(sampling, len(prompts))
         self._register.check_n(max(own.n for own in samplings), terms.tenant)
-        take_in = partial(self._intake.to_generate, prompts, samplings, self._seeds.getrandbits(63), terms)
-        async with self._living(take_in, sum(own.n for own in samplings), terms) as life:
+        take_in = partial(self._intake.to_generate, prompts, samplings, self._seeds.getrandbits(63))
+        async with self._starter.living(take_in, sum(own.n for own in samplings), terms) as life:
             yield Stream(life, holdings_of(life.request, self.options.num_slots_in_all))
 
     async def chat(
@@ -232,8 +271,8 @@ class Engine:
         """What the three methods above are made of. It also gives the usage."""
 
         async def run(prompts: Sequence[object], pooling: Pooling) -> Life:
-            take_in = partial(self._intake.to_pool, prompts, pooling, parsed)
-            async with self._living(take_in, len(prompts), parsed) as life:
+            take_in = partial(self._intake.to_pool, prompts, pooling)
+            async with self._starter.living(take_in, len(prompts), parsed) as life:
                 while await life.outbox.take():
                     pass
             return life
@@ -261,24 +300,25 @@ class Engine:
 
         Returns when the device is idle, or when a later `pause` or `resume` takes over. Timeouts still run.
         """
-        if mode not in ("abort", "wait", "keep"):
-            raise InvalidRequestError("mode must be abort, wait or keep", "mode")
-        self._set_pause(paused=True, frozen=mode == "keep")
-        if mode == "abort":
-            self.abort()
-        with trio.CancelScope() as scope:
-            self._pausing[scope] = None
-            try:
-                for life in [life for life in self._register.lives if life.begun and mode != "keep"]:
-                    await life.over.wait()
-                await trio.lowlevel.checkpoint()
-                for loop in self._loops:
-                    await loop.idle.wait()
-            finally:
-                del self._pausing[scope]
+        await self._entrance.pause(mode)
 
     def resume(self) -> None:
-        self._set_pause(paused=False, frozen=False)
+        self._entrance.resume()
+
+    async def load_adapter(self, name: str, path: str | os.PathLike[str], *, replace: bool = False) -> None:
+        """Read a LoRA adapter from a folder or the hub. If it is refused, nothing has changed."""
+        await self._adapters.load(name, os.fspath(path), replace=replace)
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that already have the adapter finish with it."""
+        self._adapters.unload(name)
+
+    async def update_weights(self, weight_dir: str | os.PathLike[str]) -> WeightsId:
+        """Serve another checkpoint of the same architecture. If it is refused, nothing has changed.
+
+        Once it has been checked, new requests wait while the running ones finish on the old weights.
+        """
+        return await self._updater.update(os.fspath(weight_dir))
 
     async def drain_replica(self, replica: int) -> None:
         """Send a replica nothing more, and move its waiting requests to the others.
@@ -324,9 +364,14 @@ class Engine:
             workers=describe_workers(self._replicas.all),
             blocks=add_up(replica.blocks for replica in replicas),
             swap_blocks=add_up(replica.swap_blocks for replica in replicas),
-            requests=describe_requests(self._register.lives, self._replicas.all, paused=self.is_paused),
+            requests=describe_requests(
+                self._register.lives, self._replicas.all, entrance_holdup=self._entrance.holdup
+            ),
             tree=self._supervisor.tree(),
             replicas=replicas,
+            weights=self._entrance.weights,
+            system_fingerprint=self._fingerprints(self._entrance.weights, self._adapters.default),
+            adapters=self.adapters,
         )
 
     def pool_map(self, max_parts: int = 512) -> tuple[BlockCounts, ...]:
@@ -350,87 +395,7 @@ class Engine:
         """Return only if the engine fails for good, with the cause. Its requests have been told by then."""
         return await self._supervisor.wait_for_failure()
 
-    @asynccontextmanager
-    async def _living(self, take_in: TakeIn, num_choices: int, terms: Terms) -> AsyncIterator[Life]:
-        life = await self._start(take_in, num_choices, terms)
-        try:
-            yield life
-        finally:
-            life.cancel("cancelled", GenerationError("the stream was read after its block was left"))
-            # Safe to shield: ending takes a few turns of the event loop, and never waits for the device.
-            with trio.CancelScope(shield=True):
-                await life.over.wait()
-
-    async def _start(self, take_in: TakeIn, num_choices: int, terms: Terms) -> Life:
-        arrival = trio.current_time()
-        timeout = min(terms.timeout or math.inf, self.options.request_timeout or math.inf)
-        if terms.priority and self.options.scheduling_policy == "fcfs":
-            raise InvalidRequestError("priority must be 0 under --scheduling-policy fcfs", "priority")
-        self._check_running()
-        with (
-            self._register.at_door(terms.request_id, num_choices, terms.tenant),
-            trio.move_on_after(timeout) as at_door,
-        ):
-            try:
-                choices = await take_in()
-            except CrecheError:
-                self._check_running()  # closing the engine cuts the door's work short, and is the true cause
-                raise
-        if at_door.cancelled_caught:
-            raise DeadlineError(f"the request did not finish within its {timeout:g} s")
-
-        # No checkpoint from here on, so no other request can take the room that `at_door` has just released.
-        self._check_running()
-        request = Request(
-            id=terms.request_id,
-            arrival=arrival,
-            priority=terms.priority,
-            tenant=terms.tenant,
-            choices=choices,
-            cache_group=self._cache_group(choices),
-        )
-        life = Life(
-            request,
-            deadline=arrival + timeout,
-            window=Window(self.options, len(choices)),
-            outbox=Outbox(max_unread_tokens(request), self._readers),
-            replicas=self._replicas,
-            tokenizer=self._door.tokenizer,
-            emit=self._observers.emit,
-        )
-        self._register.add(life)
-        self._requests.spawn(f"request {request.id}", partial(self._run, life))
-        return life
-
-    async def _run(self, life: Life) -> None:
-        try:
-            await life.run(self._gate)
-        finally:
-            self._register.remove(life)
-
     def _replica(self, number: int) -> Replica:
         if type(number) is not int or not 0 <= number < len(self._loops):
             raise InvalidRequestError(f"replica must be an integer from 0 to {len(self._loops) - 1}", "replica")
         return self._replicas.all[number]
-
-    def _set_pause(self, *, paused: bool, frozen: bool) -> None:
-        self._gate.set(is_open=not paused)
-        for loop in self._loops:
-            loop.freeze(frozen)
-        for scope in self._pausing:
-            scope.cancel()
-
-    def _check_running(self) -> None:
-        if not self._requests.is_open:
-            cause = self._supervisor.failure
-            raise EngineStoppedError(
-                f"the engine has failed: {cause}" if cause else "the engine is closed"
-            ) from cause
-
-    def _cache_group(self, choices: Sequence[Choice]) -> int | None:
-        """With the cache off, a request's choices still share their prompt, in a group of their own."""
-        if choices[0].recipe.is_whole:
-            return None
-        if self.options.enable_prefix_caching:
-            return 0
-        return next(self._cache_groups) if len(choices) > 1 else None

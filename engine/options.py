@@ -60,6 +60,7 @@ class Options(OptionGroup):
         "revision": "Model",
         "max_model_len": "Capacity",
         "enable_prefix_caching": "Scheduling",
+        "enable_lora": "Adapters",
         "step_timeout": "Supervision",
     }
 
@@ -255,6 +256,13 @@ class Options(OptionGroup):
         "The share of its solo speed that an urgent request keeps among less urgent ones. 0 protects nothing.",
     )
 
+    enable_lora: bool = option(False, checks.BOOLEAN, "Serve LoRA adapters beside the model. See adapters.md.")
+    lora_modules: tuple[str, ...] = option(
+        (), checks.several(checks.text(8192), 1024), "Adapters to load at the start, each as NAME=PATH."
+    )
+    max_loras: int = option(4, checks.integer(1, 256), "The most adapters in a step. Any others take turns.")
+    max_lora_rank: int = option(16, checks.integer(1, 512), "The highest rank that an adapter may have.")
+
     step_timeout: float = option(
         60.0,
         checks.number(0, 1e9, above=True),
@@ -281,6 +289,15 @@ class Options(OptionGroup):
             )
         if backend == "uni" and self.tensor_parallel_size > 1:
             raise self.refusal("distributed_executor_backend", "uni runs one rank: use mp for more")
+
+    @property
+    def num_adapter_slots(self) -> int:
+        return self.max_loras if self.enable_lora else 0
+
+    @property
+    def adapter_sources(self) -> dict[str, str]:
+        """`lora_modules`, by name."""
+        return {name: source for name, _, source in (module.partition("=") for module in self.lora_modules)}
 
     def idle_flags(self, on_gpu: bool = False) -> list[str]:
         """The flags that were set but have no effect on this kind of device."""

@@ -2,22 +2,24 @@
 
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from difflib import get_close_matches
 from functools import cache, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 import trio
 
 from creche.engine.api import Engine
+from creche.engine.control.adapters import Adapters, ReadAdapter
+from creche.engine.control.updates import StageWeights
 from creche.engine.device.actor import DeviceActor
 from creche.engine.device.protocol import DeviceLostError, OpenDevice
 from creche.engine.door.door import Door
 from creche.engine.door.intake import CheckGrammar
 from creche.engine.door.offload import Lanes, Offload
-from creche.engine.errors import StartupError
+from creche.engine.errors import InvalidRequestError, StartupError
 from creche.engine.events import Admitted, Blamed, DeviceFailed, Generated, Stepped
 from creche.engine.grammars.checker import Checker
 from creche.engine.grammars.compiler import Vocabulary
@@ -37,6 +39,7 @@ from creche.engine.scheduling.replicas import Replicas
 from creche.engine.scheduling.watcher import Watcher
 from creche.engine.text.template import try_template
 from creche.engine.text.tokenizer import HubTokenizer, Tokenizer
+from creche.engine.tuning import Adapter
 from creche.engine.worker.messages import Assignment
 from creche.nursery import Brood, Restarts, first_error, open_plain_nursery, open_supervisor
 
@@ -64,7 +67,12 @@ class Parts:
     load_tokenizer: Callable[[], Awaitable[Tokenizer]]
     open_offload: Callable[[Door], AbstractAsyncContextManager[Offload]]
     check_grammar: CheckGrammar
+    read_adapter: ReadAdapter
+    stage_weights: StageWeights
     pooler: Pooler | None = None
+    description: str = ""  # of the architecture, for the fingerprint
+    default_adapter: Adapter | None = None  # the model that was named is an adapter, or has one beside it
+    overrides: Mapping[str, Any] = attrs.Factory(dict)  # options that the model needs, such as room for that
 
 
 @asynccontextmanager
@@ -133,8 +141,15 @@ async def open_parts(
             load_tokenizer=partial(in_thread, read_tokenizer),
             open_offload=partial(_open_lanes, num_lanes),
             check_grammar=checker.check,
+            read_adapter=_not_yet,
+            stage_weights=_not_yet,
             pooler=config.pooler,
+            description=repr(attrs.evolve(config, foreign=None)),
         )
+
+
+def _not_yet(source: str) -> NoReturn:
+    raise InvalidRequestError("only the simulated engine can do this")
 
 
 @asynccontextmanager
@@ -143,9 +158,19 @@ async def _open_lanes(width: int, door: Door) -> AsyncIterator[Offload]:
         yield lanes
 
 
+async def _load_adapters(parts: Parts, options: Options) -> Adapters:
+    adapters = Adapters(options, parts.read_adapter, parts.default_adapter)
+    for name, source in options.adapter_sources.items():
+        try:
+            await adapters.load(name, source, replace=False)
+        except InvalidRequestError as error:
+            raise StartupError(f"--lora-modules {name}: {error}") from error
+    return adapters
+
+
 @asynccontextmanager
 async def assemble(parts: Parts, options: Options) -> AsyncIterator[Engine]:
-    options = fit_options(options, parts.pooler, parts.context_length)
+    options = fit_options(attrs.evolve(options, **parts.overrides), parts.pooler, parts.context_length)
     async with AsyncExitStack() as outermost, open_supervisor("engine") as supervisor:
         devices = [DeviceActor(own.prepare_device, own.open_device, options) for own in parts.replicas]
         replicas = Replicas(options)
@@ -160,6 +185,9 @@ async def assemble(parts: Parts, options: Options) -> AsyncIterator[Engine]:
                 )
             except DeviceLostError as error:
                 raise StartupError(f"the model could not be started: {error}") from error
+
+        # Before the devices, so that a mistake in a name or a path shows at once.
+        adapters = await _load_adapters(parts, options)
 
         # Start the devices and load the tokenizer together, since each takes seconds.
         with first_error():
@@ -201,6 +229,9 @@ async def assemble(parts: Parts, options: Options) -> AsyncIterator[Engine]:
             replicas=replicas,
             requests=requests,
             observers=observers,
+            adapters=adapters,
+            stage_weights=parts.stage_weights,
+            facts=repr((parts.description, tokenizer.digest, parts.defaults, door.caps_answers, wanted)),
         )
         for replica in replicas.all:
             await supervisor.start(named("step loop", replica.number), replica.loop.run)

@@ -57,7 +57,9 @@ def _gather(life: Life, pooling: Pooling, pooler: Pooler) -> Sliced[Pooled]:
         assert isinstance(transcript, VectorTranscript)
         vectors[index] = pooling.finish(transcript.vector, pooler)
         yield
-    return Pooled(vectors, Usage(life.request.num_prompt_tokens, 0, life.num_cached_tokens))
+    return Pooled(
+        vectors, Usage(life.request.num_prompt_tokens, 0, life.num_cached_tokens), life.system_fingerprint
+    )
 
 
 async def _by_cosine(pairs: Sequence[Pair], pooling: Pooling, pooler: Pooler, run: Run) -> Pooled:

@@ -44,6 +44,10 @@ class Service:
 
     @contextmanager
     def attach(self, engine: creche.Engine) -> Iterator[None]:
+        if taken := [adapter.name for adapter in engine.adapters if adapter.name in self.model_names]:
+            raise creche.StartupError(
+                f"--lora-modules {taken[0]}: that is the model's own name; choose another"
+            )
         self.engine = engine
         self._loaded.set()
         options = self.options
@@ -58,10 +62,16 @@ class Service:
         ):
             yield
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
-            message = f"the model {reprlib.repr(name)} does not exist; this server has {self.model_name!r}"
+    async def adapter_for(self, model: str | None) -> str | None:
+        """The adapter that a request's `model` names, or None for the model itself. Anything else is a 404."""
+        if not model or model in self.model_names:
+            return None
+        adapters = [adapter.name for adapter in (await self.loaded_engine()).adapters]
+        if model not in adapters:
+            known = repr(self.model_name) + (f" and the adapters {reprlib.repr(adapters)}" if adapters else "")
+            message = f"the model {reprlib.repr(model)} does not exist; this server has {known}"
             raise ApiError(404, message, param="model", code="model_not_found")
+        return model
 
     @contextmanager
     def submitting(self, num_choices: int, tenant: creche.Tenant, param: str) -> Iterator[None]:

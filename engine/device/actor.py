@@ -39,6 +39,11 @@ class DeviceDown:
     noted: trio.Event = attrs.Factory(trio.Event)  # set by the step loop once it has handled the fault
 
 
+@attrs.frozen
+class DeviceRecalled:
+    """Tells the step loop that the device was ended on purpose, with no request's KV on it."""
+
+
 class DeviceActor:
     info: DeviceInfo  # unset until the device has first started
 
@@ -56,32 +61,47 @@ class DeviceActor:
         # for each slot, and each of those causes at most a copy in, a copy out, a compile, a late mask and a
         # close.
         self._capacity = (options.depth + 2) * (6 * options.num_slots + 2)
-        self.reports: Mailbox[Answer | DeviceUp | DeviceDown] = Mailbox(self._capacity)
-        self.num_restarts = -1  # the first start brings it to 0
+        self.reports: Mailbox[Answer | DeviceUp | DeviceDown | DeviceRecalled] = Mailbox(self._capacity)
+        self.num_restarts = 0  # after failures
+        self._has_started = self._has_failed = False
         self.restarts = DeviceRestarts(options)
         self.is_up = False
+        self._scope = trio.CancelScope()  # around the present device's whole life
+
+    def recall(self) -> None:
+        """Replace the device, at no cost to any budget. It is sent nothing more from this moment."""
+        self.is_up = False
+        self._scope.cancel()
 
     async def run(self, started: Started) -> None:
         try:
-            async with AsyncExitStack() as stack:
-                self.restarts.num_failed_starts += 1
-                device = await self._open(stack)
+            while True:
+                with trio.CancelScope() as self._scope:
+                    await self._run_one(started)
                 self.restarts.num_failed_starts = 0
-                if self.num_restarts >= 0 and device.info.arithmetic != self.info.arithmetic:
-                    change = f"from {self.info.arithmetic} to {device.info.arithmetic}"
-                    log.warning("The device has changed %s, so running answers may change too", change)
-                self.info = device.info
-                self.num_restarts += 1
-                started()
-                await self._relay(device)
+                self.reports.post(DeviceRecalled())
         except Exception as error:
-            if self.num_restarts >= 0:
+            if self._has_started:
                 down = DeviceDown(
                     error.fault if isinstance(error, DeviceLostError) else Fault("crash", str(error))
                 )
                 self.reports.post(down)
                 await down.noted.wait()  # triage decides which budget the restart comes out of
+            self._has_failed = True
             raise
+
+    async def _run_one(self, started: Started) -> None:
+        async with AsyncExitStack() as stack:
+            self.restarts.num_failed_starts += 1
+            device = await self._open(stack)
+            self.restarts.num_failed_starts = 0
+            if self._has_started and device.info.arithmetic != self.info.arithmetic:
+                change = f"from {self.info.arithmetic} to {device.info.arithmetic}"
+                log.warning("The device has changed %s, so running answers may change too", change)
+            self.info, self._has_started = device.info, True
+            self.num_restarts, self._has_failed = self.num_restarts + self._has_failed, False
+            started()
+            await self._relay(device)
 
     async def _open(self, stack: AsyncExitStack) -> Device:
         deadline = trio.current_time() + self._options.load_timeout
@@ -99,7 +119,7 @@ class DeviceActor:
         commands: Mailbox[Command] = Mailbox(self._capacity)
         watchdog = Watchdog(self._options.step_timeout, lambda: self.restarts.min_allowance_s)
         self.reports.post(DeviceUp(commands))
-        self.is_up = True
+        self.is_up = not self._scope.cancel_called
         try:
             with first_error():
                 async with trio.open_nursery() as nursery:

@@ -1,7 +1,7 @@
 """All that the engine knows of a device: immutable commands go in, and immutable answers come out.
 
-A device runs steps and copies in the order they were sent, and answers each exactly once. It remembers each
-residency's tokens and block table, so a step carries only what is new.
+A device runs steps, copies and fills in the order they were sent, and answers each exactly once. It remembers
+each residency's tokens and block table, so a step carries only what is new.
 """
 
 from collections.abc import Callable, Sequence
@@ -94,6 +94,7 @@ class Opening:
     recipe: Recipe
     unscored: tuple[int, int] = (0, 0)  # the range of prompt tokens whose logprobs are still wanted
     share_key: bytes | None = None  # it may draft from the earlier answers that had the same one
+    adapter_slot: int | None = None  # which holds its adapter from before its first row until after its last
 
     @property
     def has_grammar(self) -> bool:
@@ -130,6 +131,17 @@ class Copy(Message, frozen=True):
     to_host: bool
     sources: Sequence[int]
     targets: Sequence[int]
+
+
+class Fill(Message, frozen=True):
+    """Writes a piece of an adapter to a slot. All its pieces leave nothing of the one before.
+
+    It is answered with `Copied`, and cannot be withdrawn.
+    """
+
+    slot: int
+    index: int
+    piece: bytes
 
 
 class Compile(Message, frozen=True):
@@ -196,7 +208,8 @@ class Copied(Message, frozen=True):
     pass
 
 
-Command = Step | Copy | Compile | Close | Withdraw
+Transfer = Copy | Fill
+Command = Step | Transfer | Compile | Close | Withdraw
 Answer = StepResult | Copied | MaskReady
 
 
@@ -221,6 +234,7 @@ class DeviceInfo(Message, frozen=True):
     replica: int = 0
     arithmetic: str = ""  # names its kernels and chips; devices that agree on it give the same bits
     pools: bool = False  # it takes only rows that have a readout
+    weights: str = ""  # a digest of their files
 
 
 FaultKind = Literal["crash", "timeout", "out of memory"]

@@ -11,11 +11,11 @@ from creche.engine.device.protocol import (
     Answer,
     Command,
     Compile,
-    Copy,
     DeviceLostError,
     MaskReady,
     Step,
     StepResult,
+    Transfer,
 )
 from creche.engine.options import Options
 
@@ -79,7 +79,7 @@ class Watchdog:
         self._scope = trio.CancelScope()
 
     def expect(self, command: Command) -> None:
-        if isinstance(command, Step | Copy):
+        if isinstance(command, Step | Transfer):
             self._expected_ms.append(command.expected_ms if isinstance(command, Step) else None)
             if len(self._expected_ms) == 1:
                 self._time_oldest()

@@ -21,7 +21,7 @@ from creche.engine.errors import InvalidRequestError, naming_prompt
 from creche.engine.grammars.compiler import Source, Verdict
 from creche.engine.grammars.structured import refusal, source_of
 from creche.engine.requests.pooling import Pooling
-from creche.engine.requests.request import Choice, Terms
+from creche.engine.requests.request import Choice
 from creche.engine.requests.sampling import Sampling
 from creche.engine.scheduling.input import Fingerprint, Input
 from creche.engine.text.reasoning import continues_reasoning, thinking_after
@@ -46,6 +46,8 @@ class _Settings:
 
 
 class Intake:
+    """A request's `blank` is an `Input` with no tokens, which has all else that its prompts share."""
+
     def __init__(self, door: Door, offload: Offload, check_grammar: CheckGrammar) -> None:
         self._door = door
         self._offload = offload
@@ -55,7 +57,7 @@ class Intake:
         self._ids = list(range(door.vocab_size))
 
     async def to_generate(
-        self, prompts: Sequence[object], samplings: Sequence[Sampling], seed: int, terms: Terms
+        self, prompts: Sequence[object], samplings: Sequence[Sampling], seed: int, blank: Input
     ) -> tuple[Choice, ...]:
         door, pace = self._door, Pace()
         by_identity: dict[int, _Settings] = {}
@@ -63,7 +65,7 @@ class Intake:
         for index, sampling in enumerate(samplings):
             if id(sampling) not in by_identity:
                 with naming_prompt(None if is_shared else index):
-                    by_identity[id(sampling)] = await self._settings(sampling, seed, terms, pace)
+                    by_identity[id(sampling)] = await self._settings(sampling, seed, blank, pace)
 
         def reader(index: int) -> Callable[[Door], Sequence[int]]:
             sampling = samplings[index]
@@ -71,14 +73,14 @@ class Intake:
 
         read = await self._read(prompts, reader, door.max_characters, pace)
         settings = [by_identity[id(sampling)] for sampling in samplings]
-        return await pace.run(self._answers(prompts, read, settings, terms))
+        return await pace.run(self._answers(prompts, read, settings, blank))
 
-    async def to_pool(self, prompts: Sequence[object], pooling: Pooling, terms: Terms) -> tuple[Choice, ...]:
+    async def to_pool(self, prompts: Sequence[object], pooling: Pooling, blank: Input) -> tuple[Choice, ...]:
         pace = Pace()
         read = await self._read(
             prompts, lambda i: partial(read_for_pooling, prompts[i], pooling), math.inf, pace
         )
-        return await pace.run(self._readouts(read, pooling, terms))
+        return await pace.run(self._readouts(read, pooling, blank))
 
     async def tokenize(self, prompt: object) -> list[int]:
         pace = Pace()
@@ -94,10 +96,10 @@ class Intake:
         )
         return text
 
-    async def _settings(self, sampling: Sampling, seed: int, terms: Terms, pace: Pace) -> _Settings:
+    async def _settings(self, sampling: Sampling, seed: int, blank: Input, pace: Pace) -> _Settings:
         grammar, grammar_bytes = None, 0
         if sampling.structured is not None:
-            verdict = await self._check_grammar(source_of(sampling.structured), terms.cache_salt)
+            verdict = await self._check_grammar(source_of(sampling.structured), blank.salt)
             if verdict.problem is not None:
                 raise refusal(f"cannot be used: {verdict.problem}")
             grammar, grammar_bytes = verdict.grammar, verdict.num_bytes
@@ -152,12 +154,12 @@ class Intake:
         prompts: Sequence[object],
         read: Sequence[Sequence[int]],
         settings: Sequence[_Settings],
-        terms: Terms,
+        blank: Input,
     ) -> Sliced[tuple[Choice, ...]]:
         choices: list[Choice] = []
         for index, (prompt, token_ids, own) in enumerate(zip(prompts, read, settings, strict=True)):
             sampling, length = own.sampling, len(token_ids)
-            input = yield from self._input(token_ids, terms)
+            input = yield from self._input(token_ids, blank)
             tags = sampling.reasoning_tags
             thinking = sampling.reasoning and (
                 continues_reasoning(prompt, tags) or thinking_after(input.token_ids, self._door.tokenizer, tags)
@@ -191,11 +193,11 @@ class Intake:
         return tuple(choices)
 
     def _readouts(
-        self, read: Sequence[tuple[Sequence[int], Readout]], pooling: Pooling, terms: Terms
+        self, read: Sequence[tuple[Sequence[int], Readout]], pooling: Pooling, blank: Input
     ) -> Sliced[tuple[Choice, ...]]:
         choices = []
         for index, (token_ids, readout) in enumerate(read):
-            input, length = (yield from self._input(token_ids, terms)), len(token_ids)
+            input, length = (yield from self._input(token_ids, blank)), len(token_ids)
             digest = _digest(input.digest(token_ids), readout)
             choices.append(
                 Choice(
@@ -210,8 +212,8 @@ class Intake:
             )
         return tuple(choices)
 
-    def _input(self, token_ids: Sequence[int], terms: Terms) -> Sliced[Input]:
-        return Input(tuple((yield from self._unpack(token_ids))), terms.cache_salt)
+    def _input(self, token_ids: Sequence[int], blank: Input) -> Sliced[Input]:
+        return attrs.evolve(blank, token_ids=tuple((yield from self._unpack(token_ids))))
 
 
 def _name(index: int, prompts: Sequence[object]) -> int | None:

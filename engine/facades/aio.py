@@ -89,6 +89,8 @@ class Engine(Face):
     detokenize = _awaits(api.Engine.detokenize)
     pause = _awaits(api.Engine.pause)
     drain_replica = _awaits(api.Engine.drain_replica)
+    load_adapter = _awaits(api.Engine.load_adapter)
+    update_weights = _awaits(api.Engine.update_weights)
     wait_for_failure = _awaits(api.Engine.wait_for_failure)
 
     def observe(

@@ -142,4 +142,6 @@ class LLM(Face):
     detokenize = _waits(Engine.detokenize)
     pause = _waits(Engine.pause)
     drain_replica = _waits(Engine.drain_replica)
+    load_adapter = _waits(Engine.load_adapter)
+    update_weights = _waits(Engine.update_weights)
     wait_for_failure = _waits(Engine.wait_for_failure)

@@ -14,6 +14,7 @@ from creche.engine.events import Event, Observer
 from creche.engine.facades.portal import Portal, Task
 from creche.engine.options import Options
 from creche.engine.pooler import Pooler
+from creche.engine.reporting.status import AdapterStatus
 from creche.engine.requests.results import Usage
 
 Arguments = ParamSpec("Arguments")
@@ -54,6 +55,7 @@ class Face:
     reasoning_tags = _Reads[tuple[str, str]]()
     template_shows_tools = _Reads[bool]()
     pooler = _Reads[Pooler | None]()
+    adapters = _Reads[tuple[AdapterStatus, ...]]()
     is_paused = _Reads[bool]()
     is_ready = _Reads[bool]()
 
@@ -61,6 +63,7 @@ class Face:
     reset_prefix_cache = _asks(Engine.reset_prefix_cache)
     resume = _asks(Engine.resume)
     resume_replica = _asks(Engine.resume_replica)
+    unload_adapter = _asks(Engine.unload_adapter)
     token_bytes = _asks(Engine.token_bytes)
     find_token = _asks(Engine.find_token)
     is_special_token = _asks(Engine.is_special_token)

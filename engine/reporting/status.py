@@ -9,6 +9,7 @@ from creche.engine.memory.pool import BlockCounts
 from creche.engine.requests.life import Life
 from creche.engine.scheduling.replicas import Replica
 from creche.engine.scheduling.residency import Ticket
+from creche.engine.tuning import Adapter, WeightsId
 from creche.nursery import TaskNode
 
 
@@ -44,6 +45,15 @@ class RequestStatus:
     waiting_for: str | None = None  # docs/operations.md lists the reasons
     replica: int = 0
     tenant: str = "default"
+    adapter: str | None = None
+
+
+@attrs.frozen
+class AdapterStatus:
+    name: str
+    source: str
+    digest: str
+    rank: int
 
 
 @attrs.frozen
@@ -58,6 +68,13 @@ class Status:
     requests: tuple[RequestStatus, ...]
     tree: TaskNode
     replicas: tuple[ReplicaStatus, ...] = ()
+    weights: WeightsId | None = None
+    system_fingerprint: str | None = None  # that a request which names no adapter would get now
+    adapters: tuple[AdapterStatus, ...] = ()
+
+
+def describe_adapter(name: str, adapter: Adapter) -> AdapterStatus:
+    return AdapterStatus(name, adapter.source, adapter.digest, adapter.rank)
 
 
 def describe_replica(replica: Replica) -> ReplicaStatus:
@@ -86,14 +103,16 @@ def add_up(counts: Iterable[BlockCounts]) -> BlockCounts:
 
 
 def describe_requests(
-    lives: Iterable[Life], replicas: Sequence[Replica], *, paused: bool
+    lives: Iterable[Life], replicas: Sequence[Replica], *, entrance_holdup: str | None
 ) -> tuple[RequestStatus, ...]:
     rosters = [replica.loop.planner.roster for replica in replicas]
     held = {resident.ticket: len(resident.lease.blocks) for roster in rosters for resident in roster.residents}
     holdups = {ticket: why for roster in rosters for ticket, why in roster.holdups.items()}
     # By replica, the first waiter that did not fit. Admission stopped there, so all behind it wait.
     stuck = {
-        ticket.replica: ticket for ticket, why in holdups.items() if why != "prefix" and ticket not in held
+        ticket.replica: ticket
+        for ticket, why in holdups.items()
+        if why not in ("prefix", "adapter") and ticket not in held
     }
 
     def is_behind(ticket: Ticket) -> bool:
@@ -109,8 +128,10 @@ def describe_requests(
 
     def waiting_for(life: Life, state: str) -> str | None:
         loop = replicas[life.replica].loop
-        if loop.planner.frozen or (paused and not life.begun):
+        if loop.planner.frozen:
             return "resume"
+        if entrance_holdup and not life.begun:
+            return entrance_holdup
         if state == "stalled":
             return "reader"
         if not loop.device.is_up:
@@ -135,6 +156,7 @@ def describe_requests(
             waiting_for=waiting_for(life, state),
             replica=life.replica,
             tenant=life.request.tenant.name,
+            adapter=life.request.adapter_name,
         )
         for life in lives
     )

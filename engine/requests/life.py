@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack
 from functools import lru_cache, partial
 
@@ -23,7 +23,8 @@ from creche.engine.scheduling.replicas import Replicas
 from creche.engine.scheduling.residency import Ticket
 from creche.engine.text.stream import prepare_stops
 from creche.engine.text.tokenizer import Tokenizer
-from creche.nursery import Bell, Gate
+from creche.engine.tuning import Adapter, WeightsId
+from creche.nursery import Bell
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +48,14 @@ class Life:
         replicas: Replicas,
         tokenizer: Tokenizer,
         emit: Observer,
+        fingerprint_of: Callable[[WeightsId, Adapter | None], str],
     ) -> None:
         self.request = request
         self.scope = trio.CancelScope(deadline=deadline)  # the request scope
         self.outbox = outbox
         self.transcripts: list[AnyTranscript] = []  # of the choices that have come through the window
         self.tickets: list[Ticket] = []
-        self.begun = False  # False while `Engine.pause` keeps it from starting
+        self.weights: WeightsId | None = None  # None while a pause or an update keeps it from starting
         self.poison: bytes | None = None  # if it was blamed, the fingerprint key by which to refuse repeats
         self.cached_by_choice: Counter[int] = Counter()  # tokens found in the cache, for each prompt's first
         self.num_cached_tokens = 0
@@ -64,7 +66,16 @@ class Life:
         self._tokenizer = tokenizer
         self._stops = lru_cache(maxsize=1)(prepare_stops)
         self._emit = emit
+        self._fingerprint_of = fingerprint_of
         self._ending: tuple[str, Exception] | None = None
+
+    @property
+    def begun(self) -> bool:
+        return self.weights is not None
+
+    @property
+    def system_fingerprint(self) -> str | None:
+        return self.weights and self._fingerprint_of(self.weights, self.request.adapter)
 
     @property
     def num_output_tokens(self) -> int:
@@ -85,11 +96,10 @@ class Life:
             self._ending = outcome, error
             self.scope.cancel()
 
-    async def run(self, gate: Gate) -> None:
+    async def run(self, enter: Callable[[], Awaitable[WeightsId]]) -> None:
         try:
             with self.scope, ExitStack() as stack:
-                await gate.wait()
-                self.begun = True
+                self.weights = await enter()
                 async with trio.open_nursery() as siblings:
                     for choice in self.request.choices:
                         delay_s = await self.window.enter(choice.admission_cost)
@@ -156,7 +166,8 @@ class Life:
         ticket = Ticket(
             request_id=request.id,
             request_scope=self.scope,
-            input=choice.input,
+            input=attrs.evolve(choice.input, weights=self.weights),
+            adapter=request.adapter,
             priority=request.priority,
             queue_order=self._replicas.queue_order(request.arrival + delay_s, request.priority),
             tenant=request.tenant.name,

@@ -55,6 +55,7 @@ class Pooling(RequestPart):
 class Pooled:
     vectors: Vectors  # [prompts, width]; a pair's has one number, its score
     usage: Usage
+    system_fingerprint: str | None = None
 
 
 def cosine(a: Vectors, b: Vectors) -> float:

@@ -75,6 +75,9 @@ class Register:
             life.cancel("aborted", AbortedError())
         return len(scopes) + len(lives)
 
+    def forget_poisons(self) -> None:
+        self._poisons.clear()
+
     def _places(self, num_choices: int, tenant: Tenant) -> int:
         """A list too long for the queue waits outside it, and holds only the places of its `Window`."""
         most = min(tenant.room_in(self._limit), MAX_PLACES)

@@ -12,6 +12,7 @@ from creche.engine.requests.pooling import Pooling
 from creche.engine.requests.sampling import RequestPart, Sampling
 from creche.engine.requests.tenant import Tenant
 from creche.engine.scheduling.input import Fingerprint, Input
+from creche.engine.tuning import Adapter
 
 
 class TermKeywords(TypedDict, total=False):
@@ -22,6 +23,7 @@ class TermKeywords(TypedDict, total=False):
     request_id: str | None
     cache_salt: str | None
     tenant: str | Tenant | None
+    adapter: str | None
 
 
 def _label(request_id: str | None) -> str:
@@ -41,6 +43,7 @@ class Terms(RequestPart):
     timeout: float | None = attrs.field(default=None, validator=checks.number(0, above=True))
     cache_salt: str | None = attrs.field(default=None, validator=checks.text(1024))
     tenant: Tenant = attrs.field(default=None, converter=_tenant)
+    adapter: str | None = attrs.field(default=None, validator=checks.text(4096))  # its name
 
     def __attrs_post_init__(self) -> None:
         if (most := self.tenant.most_urgent) is not None and self.priority < most:
@@ -72,6 +75,8 @@ class Request:
     arrival: float
     priority: int
     tenant: Tenant
+    adapter_name: str | None
+    adapter: Adapter | None  # the one that had that name when the request arrived
     choices: tuple[Choice, ...]  # the `n` choices of the first prompt, then those of the next
     cache_group: int | None  # see `Ticket`
 

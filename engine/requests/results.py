@@ -38,6 +38,7 @@ class Result:
     usage: Usage
     # For each prompt, its number of choices and its part of the usage.
     _parts: tuple[tuple[int, Usage], ...] = attrs.field(default=(), repr=False, eq=False)
+    system_fingerprint: str | None = attrs.field(default=None, eq=False)
 
     def by_prompt(self) -> list[Self]:
         """A result for each prompt, as if it had been sent alone."""
@@ -46,6 +47,7 @@ class Result:
             type(self)(
                 choices=tuple(attrs.evolve(c, index=i) for i, c in enumerate(islice(choices, count))),
                 usage=usage,
+                system_fingerprint=self.system_fingerprint,
             )
             for count, usage in self._parts
         ] or [self]

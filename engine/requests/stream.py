@@ -29,6 +29,11 @@ class Stream:
         """The token ids of each choice's prompt, by the choice's index."""
         return [choice.prompt for choice in self._life.request.choices]
 
+    @property
+    def system_fingerprint(self) -> str | None:
+        """Names all that decides the answer's bits. It is known by the first delta."""
+        return self._life.system_fingerprint
+
     def starts_thinking(self, index: int) -> bool:
         """With `Sampling.reasoning`: whether this choice's prompt has already opened the reasoning."""
         return self._life.request.choices[index].starts_thinking
@@ -60,7 +65,7 @@ class Stream:
         """Read to the end, and merge each choice's remaining deltas into one."""
         choices = fold([delta async for delta in self])
         choices.sort(key=lambda choice: choice.index)
-        return Result(tuple(choices), self.usage, tuple(self._parts(choices)))
+        return Result(tuple(choices), self.usage, tuple(self._parts(choices)), self.system_fingerprint)
 
     def _parts(self, deltas: Sequence[Delta]) -> Iterator[tuple[int, Usage]]:
         choices = self._life.request.choices

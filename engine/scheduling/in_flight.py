@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from creche.engine.device.protocol import Close, Command, Compile, Copy, Row, Step, Withdraw
+from creche.engine.device.protocol import Close, Command, Compile, Copy, Fill, Row, Step, Transfer, Withdraw
 from creche.engine.memory.lease import Lease
 from creche.engine.scheduling.residency import Residency, Swapped
 
@@ -14,7 +14,7 @@ from creche.engine.scheduling.residency import Residency, Swapped
 class Pending:
     """A step or a copy that the device has not answered yet."""
 
-    command: Step | Copy
+    command: Step | Transfer
     leases: Sequence[Lease]  # those that it borrows in the device's pool
     swapped: Swapped | None = None  # for a copy, its end in the swap space
     residencies: Sequence[Residency] = ()  # one for each row of a step; a probe has none
@@ -36,6 +36,10 @@ class InFlight:
     def oldest(self) -> Pending | None:
         """The step or copy that the device is working on, and will answer next."""
         return self._pending[0] if self._pending else None
+
+    @property
+    def has_fill(self) -> bool:
+        return any(isinstance(pending.command, Fill) for pending in self._pending)
 
     def send(self, pending: Pending) -> None:
         for lease in pending.leases:

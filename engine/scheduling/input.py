@@ -6,6 +6,8 @@ from hashlib import sha256
 import attrs
 import numpy as np
 
+from creche.engine.tuning import WeightsId
+
 
 @attrs.frozen
 class Input:
@@ -17,6 +19,8 @@ class Input:
 
     token_ids: tuple[int, ...]
     salt: str | None = None  # the request's `cache_salt`
+    adapter: str | None = None  # its digest
+    weights: WeightsId | None = None  # set only as the request begins, since it may wait through an update
 
     @property
     def namespace(self) -> bytes:

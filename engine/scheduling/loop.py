@@ -7,7 +7,7 @@ from itertools import count
 import attrs
 import trio
 
-from creche.engine.device.actor import DeviceActor, DeviceDown, DeviceUp
+from creche.engine.device.actor import DeviceActor, DeviceDown, DeviceRecalled, DeviceUp
 from creche.engine.device.protocol import Command, Fault, Opening, Recipe, RowResult
 from creche.engine.events import Observer
 from creche.engine.options import Options
@@ -49,6 +49,10 @@ class StepLoop:
                     elif isinstance(report, DeviceDown):
                         commands = None
                         self._fail(report)
+                    elif isinstance(report, DeviceRecalled):
+                        commands = None
+                        self._watcher.recalled()
+                        self.planner.start_afresh()
                     else:
                         self._watcher.applying(report)
                         self.planner.apply(report)

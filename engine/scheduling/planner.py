@@ -141,8 +141,13 @@ class Planner:
             if in_flight.num_steps and not self._withdrawing:
                 self._withdrawing = True
                 in_flight.notify(Withdraw())
-        while not self._withdrawing and in_flight.num_steps < self._options.depth and self._plan_step():
-            pass
+        self._plan_steps()
+        # One piece at a time, so that steps go between them.
+        if not (in_flight.has_fill or self.frozen or self.triage.probe) and (
+            fill := self.roster.adapters.next_fill()
+        ):
+            in_flight.send(Pending(fill, leases=()))
+            self._plan_steps()  # the piece may have been an adapter's last
         return in_flight.take_unsent()
 
     def apply(self, answer: Answer) -> None:
@@ -150,9 +155,8 @@ class Planner:
             case StepResult():
                 self._apply_step(self._in_flight.finish_oldest(), answer)
             case Copied():
-                swapped = self._in_flight.finish_oldest().swapped
-                assert swapped is not None
-                swapped.complete = True
+                if swapped := self._in_flight.finish_oldest().swapped:
+                    swapped.complete = True
             case MaskReady():
                 if self._deferred.pop(answer.residency_id, None) is None:
                     self._num_compiles -= 1
@@ -182,6 +186,14 @@ class Planner:
         self.swap.forget()
         self.pool.forget()
 
+    def start_afresh(self) -> None:
+        """Forget a device that was recalled for new weights. Its cached blocks are keyed by the old ones."""
+        self._forget_commands()
+        self.triage.forget_shelved()
+        for resident in self.roster.residents:  # admitted since the recall, so with nothing computed
+            if resident.alive:
+                self.roster.evict(resident)
+
     def _keep_confirmed(self) -> None:
         """Keep the KV that a dead device had confirmed. What it was still asked for may be half written."""
         unrestored = set(self._in_flight.unrestored_leases())
@@ -195,11 +207,16 @@ class Planner:
 
     def _forget_commands(self) -> None:
         self._in_flight.abandon()
+        self.roster.adapters.forget_device()
         self._opened.clear()
         self._closed.clear()
         self._num_compiles = 0
         self._deferred.clear()
         self._withdrawing = False
+
+    def _plan_steps(self) -> None:
+        while not self._withdrawing and self._in_flight.num_steps < self._options.depth and self._plan_step():
+            pass
 
     def _plan_step(self) -> bool:
         # Wait until every evicted residency has queued again, or those behind it could take its place.

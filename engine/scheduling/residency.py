@@ -9,6 +9,7 @@ from creche.engine.device.protocol import Opening, Row, RowResult
 from creche.engine.memory.lease import Lease
 from creche.engine.memory.prefix import PrefixKeys
 from creche.engine.scheduling.input import Fingerprint, Input
+from creche.engine.tuning import Adapter
 
 
 class Scope(Protocol):
@@ -41,6 +42,7 @@ class Ticket:
     weight: float = 1.0  # its tenant's
     cache_group: int | None = 0  # blocks are shared only within a group; None shares with nobody
     fingerprint: Fingerprint = attrs.Factory(Fingerprint)
+    adapter: Adapter | None = None
     is_whole: bool = False  # its prompt cannot be cut into chunks
     # Ends the request as poison. It is given the fingerprint key by which to refuse repeats of the request.
     blame: Callable[[bytes], None] = lambda key: None

@@ -13,13 +13,14 @@ from typing import Literal
 from creche.engine.events import Admitted, Observer, Preempted
 from creche.engine.memory.pool import BlockPool, Forecast
 from creche.engine.options import Options
+from creche.engine.scheduling.adapters import AdapterSlots
 from creche.engine.scheduling.in_flight import InFlight
 from creche.engine.scheduling.residency import Residency, Ticket
 from creche.engine.scheduling.shares import Shares
 from creche.engine.scheduling.swap import SwapSpace
 
 # What a residency is waiting for. docs/operations.md explains each, under `waiting_for`.
-Holdup = Literal["slot", "blocks", "step", "swap", "prefix", "grammar"]
+Holdup = Literal["slot", "blocks", "step", "swap", "prefix", "grammar", "adapter"]
 
 
 def _queue_order(residency: Residency) -> tuple[float, int]:
@@ -71,12 +72,14 @@ class Roster:
         self.num_resets = 0  # of the prefix cache
         self.waiting: list[Residency] = []
         self.residents: list[Residency] = []
+        self.adapters = AdapterSlots(options.num_adapter_slots, self.residents, self._preempt)
         self.evicted: set[Residency] = set()  # cancelled by `evict`, but their tasks have not left yet
         self.holdups: dict[Ticket, Holdup] = {}  # as of the last step planned; only for status reports
 
     def join(self, residency: Residency) -> None:
         insort(self.waiting, residency, key=_queue_order)
         self.shares.joined(residency)
+        self.adapters.joined(residency)
 
     def leave(self, residency: Residency) -> None:
         was_resident = bool(residency.lease.blocks)
@@ -104,11 +107,17 @@ class Roster:
         Returns False if residents are leaving to make room. No step may be sent until they have left.
         """
         self.holdups.clear()
+        self.adapters.begin_pass()
         # Waiters whose next block a resident is about to publish. Those behind may pass them, but each keeps a
         # slot reserved, which also bounds this loop.
         prefix_waiters: list[Residency] = []
         for waiter in self.shares.in_turn(self.waiting):
             if not waiter.alive:
+                continue
+            if not self.adapters.lets_in(waiter):
+                self.holdups[waiter.ticket] = "adapter"
+                if self.evicted:
+                    return False
                 continue
             holdup, room_is_coming = self._try_to_admit(waiter, prefix_waiters, max_num_prefill_tokens)
             if holdup is None:
@@ -130,7 +139,9 @@ class Roster:
             if resident.awaits_mask and resident.planned >= resident.prefill_stop - 1:
                 self.holdups[resident.ticket] = "grammar"
                 continue
-            if resident.reach < len(resident.lease.blocks) * self._block_size:
+            if not self.adapters.lets_run(resident):
+                self.holdups[resident.ticket] = "adapter"
+            elif resident.reach < len(resident.lease.blocks) * self._block_size:
                 ready.append(resident)
             elif self._pool.num_available:
                 resident.lease.extend(1)
@@ -233,6 +244,7 @@ class Roster:
         _remove(self.waiting, waiter)
         insort(self.residents, waiter, key=_queue_order)
         self.shares.admitted(waiter)
+        self.adapters.admitted(waiter)
         self._on_admitted(waiter)
         ticket.on_admitted(num_cached)
         self._emit(
@@ -268,12 +280,13 @@ class Roster:
             forecast.release(victims[-1].lease.blocks)
 
         for victim in victims:
-            victim.ticket.num_preemptions += 1
-            self._emit(
-                Preempted(victim.ticket.request_id, swapped=self._swap.save(victim), replica=self._replica)
-            )
-            self.evict(victim)
+            self._preempt(victim)
         return True
+
+    def _preempt(self, victim: Residency) -> None:
+        victim.ticket.num_preemptions += 1
+        self._emit(Preempted(victim.ticket.request_id, swapped=self._swap.save(victim), replica=self._replica))
+        self.evict(victim)
 
     def _num_blocks(self, num_tokens: int) -> int:
         return -(-num_tokens // self._block_size)

@@ -149,6 +149,9 @@ class Triage:
                 self._suspects[ticket] = self._shelved.pop(key)
                 self._judge(ticket, self._suspects[ticket])
 
+    def forget_shelved(self) -> None:
+        self._shelved.clear()
+
     def num_failures_like(self, ticket: Ticket) -> int:
         """How often the device has failed on this choice's prompt, unless it has since got past that place."""
         prompt = ticket.fingerprint.of_prompt

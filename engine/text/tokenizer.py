@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Sequence
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -29,6 +30,10 @@ class Frame:
 
 
 class Tokenizer(Protocol):
+    @property
+    def digest(self) -> str:
+        """Of all that decides its tokens and its chats."""
+
     @property
     def eos_token_ids(self) -> Sequence[int]: ...
 
@@ -83,6 +88,8 @@ class HubTokenizer:
         eos = self._tokenizer.eos_token_id
         self.eos_token_ids: Sequence[int] = [] if eos is None else [eos]
         self.max_token_length: int = max(map(len, self._backend.get_vocab()))
+        settings = templates, self._tokenizer.special_tokens_map, self._backend.encode_special_tokens
+        self.digest = sha256(self.to_json() + repr(settings).encode()).hexdigest()
 
     def __getstate__(self) -> tuple[dict[str, Any], bool]:
         """Adds `encode_special_tokens`, which the backend tokenizer leaves out of its own pickle."""

@@ -9,7 +9,18 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from creche.engine.device.protocol import Close, Copy, Logprob, Opening, Row, RowResult, Step, Withdraw
+from creche.engine.device.protocol import (
+    Close,
+    Copy,
+    Fill,
+    Logprob,
+    Opening,
+    Row,
+    RowResult,
+    Step,
+    Transfer,
+    Withdraw,
+)
 from creche.engine.worker.steering import DeadEndError, Steerer
 
 
@@ -83,7 +94,7 @@ class Backlog:
     def __init__(self, on_end: Callable[[Opening, Sequence[int]], None] = lambda opening, known: None) -> None:
         """`on_end` is given each residency that is forgotten, with all its tokens."""
         self._on_end = on_end
-        self._queued: deque[Step | Copy] = deque()
+        self._queued: deque[Step | Transfer] = deque()
         self._contexts: dict[int, _Context] = {}
 
     def __bool__(self) -> bool:
@@ -98,14 +109,14 @@ class Backlog:
         self._contexts[opening.residency_id] = _Context(opening, list(opening.token_ids), steerer)
         return steerer
 
-    def accept(self, command: Step | Copy | Close | Withdraw) -> None:
+    def accept(self, command: Step | Transfer | Close | Withdraw) -> None:
         match command:
             case Step():
                 for opening in command.openings:
                     self.open(opening)
                 self._extend_tables(command.rows)
                 self._queued.append(command)
-            case Copy():
+            case Copy() | Fill():
                 self._queued.append(command)
             case Close():
                 for residency_id in command.residency_ids:
@@ -118,13 +129,13 @@ class Backlog:
                     Step() if isinstance(command, Step) else command for command in self._queued
                 )
 
-    def take(self, running: Sequence[ReadyRow] = ()) -> Copy | list[ReadyRow]:
+    def take(self, running: Sequence[ReadyRow] = ()) -> Transfer | list[ReadyRow]:
         """The next in the queue: a copy, or those rows of a step that can be computed.
 
         `running` is the rows of the step before, if a GPU is still working on that.
         """
         command = self._queued.popleft()
-        return command if isinstance(command, Copy) else self._ready_rows(command, running)
+        return command if isinstance(command, Transfer) else self._ready_rows(command, running)
 
     def peek_drafting(self, running: Sequence[ReadyRow] = ()) -> list[ReadyRow]:
         """What `take` would return, if that is a step with room for a draft."""

@@ -25,6 +25,7 @@ class Received:
     at: float = 0.0  # when it ended
     deltas: list[creche.Delta] = attrs.Factory(list)
     vectors: list[list[float]] = attrs.Factory(list)
+    fingerprint: str | None = None
 
 
 async def call_api(client: Client, engine: creche.Engine, received: Received) -> None:
@@ -34,6 +35,7 @@ async def call_api(client: Client, engine: creche.Engine, received: Received) ->
         request_id=client.name,
         cache_salt=client.cache_salt,
         tenant=client.tenant,
+        adapter=client.adapter,
     )
     clamped = (
         attrs.evolve(client.sampling, max_tokens=PLENTY, clamp_max_tokens=True) if client.overasks else None
@@ -47,6 +49,7 @@ async def call_api(client: Client, engine: creche.Engine, received: Received) ->
                     await trio.sleep(client.stall * TICK_S)
                 async for delta in stream:
                     received.deltas.append(delta)
+                    received.fingerprint = stream.system_fingerprint
         received.ending = "finished"
     except creche.CrecheError as error:
         received.ending = api_error(error).code or "refused"
@@ -55,6 +58,7 @@ async def call_api(client: Client, engine: creche.Engine, received: Received) ->
 async def call_http(client: Client, stream: trio.abc.Stream, received: Received) -> None:
     body: dict[str, Any] = {"input": client.inputs} if client.route == EMBEDDINGS else _generating(client)
     body |= {"priority": client.priority, "request_id": client.name, "cache_salt": client.cache_salt}
+    body |= {"model": client.adapter} if client.adapter else {}
     body["timeout"] = client.timeout and client.timeout * TICK_S
     exchange = BareRequest()
     try:
@@ -65,6 +69,7 @@ async def call_http(client: Client, stream: trio.abc.Stream, received: Received)
         else:
             received.ending = "finished" if exchange.complete else "cut off"
     finally:
+        received.fingerprint = next((reply.get("system_fingerprint") for reply in exchange.payloads), None)
         if client.route == EMBEDDINGS:
             received.vectors = [
                 item["embedding"] for reply in exchange.payloads for item in reply.get("data", ())

@@ -22,10 +22,12 @@ from creche.engine.device.protocol import (
     Device,
     DeviceInfo,
     DeviceLostError,
+    Fill,
     MaskReady,
     RowResult,
     Speed,
     StepResult,
+    Transfer,
 )
 from creche.engine.options import Options
 from creche.engine.pooler import Pooler
@@ -38,6 +40,7 @@ from creche.fuzz.simulator.faults import KilledError, SegfaultError
 from creche.fuzz.simulator.hunches import Hunches
 from creche.fuzz.simulator.model import byte_matchers
 from creche.fuzz.simulator.store import PagedStore
+from creche.fuzz.simulator.tunings import NUM_PIECES, tuning_of
 from creche.nursery import Mailbox, open_plain_nursery
 
 TICK_S = 1 / 1024  # times are whole ticks, so that events coincide; a power of two adds up exactly
@@ -60,17 +63,22 @@ class SimulatedHardware:
     hunches: float = 0.0  # with any, a drafter that knows the answer has this share of its tokens right
     keeps_kv: bool = True  # like a CPU, it keeps its KV through any restart but that after a memory fault
     pooler: Pooler | None = None  # with one, the toy model pools
+    weights: int = 0  # those that the next device will have
     # The latest device's.
     backlog: Backlog = attrs.field(factory=Backlog, init=False)
     speculator: Speculator = attrs.field(factory=lambda: Speculator(()), init=False)
     # By replica, the KV that a device left behind.
     kept: dict[int, PagedStore] = attrs.field(factory=dict, init=False)
 
+    def install(self, weights: int) -> None:
+        self.weights = weights
+        self.kept.clear()
+
     @asynccontextmanager
     async def open_device(self, options: Options, replica: int = 0) -> AsyncIterator[Device]:
-        store = self.kept.pop(replica, None)
+        store, weights = self.kept.pop(replica, None), self.weights
         await trio.sleep(self.start_ticks * TICK_S)
-        device = _Device(self, options, replica, store)
+        device = _Device(self, options, replica, store, weights)
         try:
             async with open_plain_nursery() as nursery:
                 nursery.start_soon(device.run, name="simulated worker")
@@ -88,7 +96,12 @@ class SimulatedHardware:
 
 class _Device:
     def __init__(
-        self, hardware: SimulatedHardware, options: Options, replica: int, store: PagedStore | None
+        self,
+        hardware: SimulatedHardware,
+        options: Options,
+        replica: int,
+        store: PagedStore | None,
+        weights: int,
     ) -> None:
         num_blocks = options.num_gpu_blocks_override or hardware.num_blocks
         num_host_blocks = hardware.num_host_blocks if options.preemption_mode == "swap" else 0
@@ -102,7 +115,10 @@ class _Device:
             max_draft_lines=hardware.max_draft_lines if options.speculation else 0,
             replica=replica,
             pools=hardware.pooler is not None,
+            weights=str(weights),
         )
+        self._weights = weights
+        self._slots = [[b"?"] * NUM_PIECES for _ in range(options.num_adapter_slots)]
         self._hardware = hardware
         self.store = store or PagedStore(num_blocks, num_host_blocks, options.block_size)
         hunches = [Hunches(hardware.hunches, hardware.rng)] if hardware.hunches else []
@@ -137,14 +153,14 @@ class _Device:
         return self._answers.popleft()
 
     async def run(self) -> None:
-        command: Copy | list[ReadyRow] | None = None
+        command: Transfer | list[ReadyRow] | None = None
         while True:
             while command is None and not self._backlog:
                 await self._work.collect()
             runs_alone = command is None and self._runs_alone(())
             command = self._backlog.take() if command is None else command
-            if isinstance(command, Copy):
-                self._answer(await self._copy(command))
+            if isinstance(command, Copy | Fill):
+                self._answer(await self._transfer(command))
                 command = None
                 continue
             self._hardware.on_step(command)
@@ -180,7 +196,7 @@ class _Device:
     def _find_late(self, steerers: Sequence[Steerer]) -> list[Steerer]:
         return [s for s in steerers if s.needs_mask and self._hardware.rng.random() < self._hardware.late_masks]
 
-    def _conclude(self, rows: list[ReadyRow], answer: StepResult) -> Copy | list[ReadyRow] | None:
+    def _conclude(self, rows: list[ReadyRow], answer: StepResult) -> Transfer | list[ReadyRow] | None:
         """Record a step. If the device overlaps, returns the step or copy that it had already started."""
         waits = not self._backlog or any(row.draft for row in rows) or self._runs_alone(rows)
         early = None if waits else self._backlog.take(rows)
@@ -192,12 +208,19 @@ class _Device:
         surviving = self._backlog.surviving(early)
         for row in early:
             if row not in surviving:  # too late to skip: it writes its KV, and has no result
-                self.store.forward(row)
+                self._forward(row)
         return surviving
 
-    async def _copy(self, copy: Copy) -> Copied:
+    def _forward(self, row: ReadyRow) -> list[int]:
+        slot = row.opening.adapter_slot
+        return self.store.forward(row, tuning_of(self._weights, () if slot is None else self._slots[slot]))
+
+    async def _transfer(self, command: Transfer) -> Copied:
         await trio.sleep(TICK_S * self._hardware.rng.randrange(3))
-        self.store.copy(copy)
+        if isinstance(command, Copy):
+            self.store.copy(command)
+        else:
+            self._slots[command.slot][command.index] = command.piece
         return Copied()
 
     async def _step(self, rows: list[ReadyRow]) -> StepResult:
@@ -214,7 +237,7 @@ class _Device:
         return StepResult(tuple(results), ticks * TICK_S)
 
     def _compute(self, rows: list[ReadyRow]) -> list[RowResult]:
-        entries = {row.residency_id: self.store.forward(row) for row in rows}
+        entries = {row.residency_id: self._forward(row) for row in rows}
         if pooler := self._hardware.pooler:
             return [self.store.pool(row, entries[row.residency_id], pooler) for row in rows]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import trio
@@ -13,6 +14,7 @@ from creche.engine.options import Options
 from creche.engine.startup import Parts, ReplicaParts, assemble, parse_options
 from creche.fuzz.simulator.device import SimulatedHardware
 from creche.fuzz.simulator.model import VOCAB_SIZE, ByteTokenizer, check_grammar
+from creche.fuzz.simulator.tunings import read_adapter, stage_weights
 
 CONTEXT_LENGTH = 4096
 Value = TypeVar("Value")
@@ -52,6 +54,8 @@ def simulated_parts(
         load_tokenizer=lambda: _inline(tokenizer),
         open_offload=lambda door: nullcontext(lambda job, size: _inline(lambda: job(door))),
         check_grammar=lambda source, salt: _inline(lambda: check_grammar(source)),
+        read_adapter=read_adapter,
+        stage_weights=partial(stage_weights, hardware.install),
         pooler=hardware.pooler,
     )
 

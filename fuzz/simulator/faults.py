@@ -13,7 +13,6 @@ from creche.engine.device.protocol import (
     Close,
     Command,
     Compile,
-    Copy,
     Device,
     DeviceLostError,
     MaskReady,
@@ -21,6 +20,7 @@ from creche.engine.device.protocol import (
     RowResult,
     Step,
     StepResult,
+    Transfer,
 )
 
 Effect = Literal["crash", "hang", "out of memory", "nan", "segfault"]
@@ -106,7 +106,7 @@ class _FaultyDevice:
         self.info = device.info
         self._device = device
         self._faults = faults
-        self._unanswered: deque[Step | Copy] = deque()
+        self._unanswered: deque[Step | Transfer] = deque()
         self._poisoned: dict[int, _Poison] = {}
         self._failed: set[int] = set()  # residencies that were given a NaN, whose later results are dropped
         self._fate: Fate | None = None
@@ -121,9 +121,9 @@ class _FaultyDevice:
             self._scope.cancel()
 
     async def send(self, command: Command) -> None:
-        if isinstance(command, Step | Copy):
+        if isinstance(command, Step | Transfer):
             self._unanswered.append(command)
-        if isinstance(command, Copy) and self._faults.num_failing_copies and self._fate is None:
+        if isinstance(command, Transfer) and self._faults.num_failing_copies and self._fate is None:
             self._faults.num_failing_copies -= 1
             self.strike("kill")
         if self._fate == "kill":

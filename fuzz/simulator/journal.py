@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import attrs
 import trio
 
-from creche.engine.device.protocol import Answer, Close, Command, Copy, Row, Step, StepResult
+from creche.engine.device.protocol import Answer, Close, Command, Copy, Fill, Row, Step, StepResult
 from creche.fuzz.simulator.device import TICK_S
 
 # Rare situations, which are counted because a run that never reaches one has not tested it.
@@ -34,6 +34,12 @@ SITUATIONS = (
     "an answer of 200 tokens or more",
     "a pooled prompt was computed in chunks",
     "whole prompts shared a step",
+    "adapters shared a step",
+    "a request was passed while it waited for an adapter's slot",
+    "a request finished on an adapter that had been replaced or unloaded",
+    "the worker died while an adapter was sent",
+    "a request waited for new weights",
+    "the weights changed with prefixes cached",
     "a stalled reader gave up its blocks",
     "a write deadline passed",
     "a deadline passed",
@@ -112,6 +118,10 @@ class Journal:
                 case Copy():
                     self.write(
                         f"  -> swap {'out' if message.to_host else 'in'} {message.sources} to {message.targets}"
+                    )
+                case Fill():
+                    self.write(
+                        f"  -> fill slot {message.slot} with piece {message.index} of {message.piece[0]}"
                     )
                 case Close():
                     self.write(f"  -> close {len(message.residency_ids)}")

@@ -44,8 +44,9 @@ def check_grammar(source: Source) -> Verdict:
     return check(source, byte_matchers().tokens)
 
 
-def entry(token_id: int, previous: int) -> int:
-    return hash((token_id, previous))
+def entry(token_id: int, previous: int, tuning: int = 0) -> int:
+    """`tuning` stands for the weights and the adapter: see tunings.py."""
+    return hash((token_id + tuning, previous))
 
 
 def state_after(entries: Sequence[int], noise: tuple[int, ...]) -> int:
@@ -81,16 +82,16 @@ def vector_of(entries: Sequence[int], second_segment: int | None, width: int) ->
     return np.array([hash((state, i)) % 2**20 / 2**18 - 2 for i in range(width)], np.float32)
 
 
-def entries_of(token_ids: Sequence[int]) -> list[int]:
+def entries_of(token_ids: Sequence[int], tuning: int = 0) -> list[int]:
     entries: list[int] = []
     for token_id in token_ids:
-        entries.append(entry(token_id, entries[-1] if entries else 0))
+        entries.append(entry(token_id, entries[-1] if entries else 0, tuning))
     return entries
 
 
-def solo_tokens(prompt: Sequence[int], recipe: Recipe) -> list[int]:
+def solo_tokens(prompt: Sequence[int], recipe: Recipe, tuning: int = 0) -> list[int]:
     """The right answer, worked out with no engine, blocks or steps."""
-    entries = entries_of(prompt)
+    entries = entries_of(prompt, tuning)
     output: list[int] = []
     opening = Opening(residency_id=0, token_ids=tuple(prompt), recipe=recipe)
     steerer = Steerer(opening) if recipe.steering else None
@@ -98,7 +99,7 @@ def solo_tokens(prompt: Sequence[int], recipe: Recipe) -> list[int]:
         steerer.compile(byte_matchers())
     while len(entries) < recipe.max_length:
         output.append(next_token(entries, recipe, steerer))
-        entries.append(entry(output[-1], entries[-1]))
+        entries.append(entry(output[-1], entries[-1], tuning))
         if (steerer is not None and steerer.accept(output[-1])) or output[-1] in recipe.stop_token_ids:
             break
     return output
@@ -107,7 +108,7 @@ def solo_tokens(prompt: Sequence[int], recipe: Recipe) -> list[int]:
 class ByteTokenizer:
     eos_token_ids = (EOS,)
     max_token_length = 1
-    chat_template = ""
+    chat_template = digest = ""
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(text.encode())

@@ -49,6 +49,7 @@ class Client:
     overasks: bool = False  # its answer fills the context, so it may ask for more and be clamped
     poison: tuple[Effect, int] | None = None  # the effect, and the position that sets it off
     tenant: Tenant = attrs.Factory(Tenant)
+    adapter: str | None = None
 
     @property
     def inputs(self) -> list[tuple[int, ...]]:
@@ -104,7 +105,29 @@ def generate(seed: int, *, small: bool = False) -> Scenario:
     clients = tuple(_in_its_own_way(rng, client) for client in clients)
     scenario = Scenario(seed=seed, options=options, hardware=hardware, clients=clients, events=events)
     scenario = _with_tenants(rng, _on_replicas(rng, _with_other_faults(rng, scenario)))
-    return _pooling(rng, scenario) if seed % 7 == 6 else scenario
+    scenario = _pooling(rng, scenario) if seed % 7 == 6 else scenario
+    return _fine_tuned(rng, scenario) if seed % 4 == 3 else scenario
+
+
+def _fine_tuned(rng: random.Random, scenario: Scenario) -> Scenario:
+    """Give clients adapters. Load, replace and unload those, and update the weights, now and then badly."""
+    names, last = "wxyz", max(client.at for client in scenario.clients if "." not in client.name) + 1
+    events = list(scenario.events)
+    for kind in rng.choices(
+        ["load adapter", "load adapter", "unload adapter", "update weights"], k=rng.randrange(8)
+    ):
+        argument = rng.choice(names), rng.choice([1, 2, 5, 6, 7, 999])  # the last cannot be loaded
+        events.append(Event(f"e{len(events)}", rng.randrange(last), kind, argument))
+    # The repeats of a poison request have its adapter too.
+    chosen = {client.name: rng.choice([None, None, *names]) for client in scenario.clients}
+    modules = tuple(f"{name}=adapter/{number}" for number, name in enumerate(names[: rng.choice([3, 4])], 1))
+    return attrs.evolve(
+        scenario,
+        options=scenario.options
+        | {"enable_lora": True, "max_loras": rng.choice([1, 2, 4]), "lora_modules": modules},
+        clients=tuple(attrs.evolve(c, adapter=chosen[c.name.partition(".")[0]]) for c in scenario.clients),
+        events=tuple(events),
+    )
 
 
 def _pooling(rng: random.Random, scenario: Scenario) -> Scenario:

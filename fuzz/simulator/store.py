@@ -24,7 +24,7 @@ class PagedStore:
         for source_block, target_block in zip(copy.sources, copy.targets, strict=True):
             target[target_block] = source[source_block].copy()
 
-    def forward(self, row: ReadyRow) -> list[int]:
+    def forward(self, row: ReadyRow, tuning: int = 0) -> list[int]:
         """Write the row's KV, and return all of the residency's."""
         table = row.block_table
         entries: list[int] = []
@@ -32,7 +32,7 @@ class PagedStore:
             entries += self._pool[block]
         del entries[row.start :]
         for position, token_id in enumerate(row.token_ids, row.start):
-            entries.append(model.entry(token_id, entries[-1] if entries else 0))
+            entries.append(model.entry(token_id, entries[-1] if entries else 0, tuning))
             self._pool[table[position // self._block_size]][position % self._block_size] = entries[-1]
         return entries
 

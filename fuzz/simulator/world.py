@@ -28,6 +28,7 @@ from creche.fuzz.simulator.model import VerbatimTokenizer
 from creche.fuzz.simulator.replica import WatchedReplica
 from creche.fuzz.simulator.scenario import Client, Event, Scenario
 from creche.fuzz.simulator.seeding import Trace, run_seeded
+from creche.fuzz.simulator.tunings import stage_weights
 from creche.http.app import create_app
 from creche.http.options import ServerOptions
 from creche.http.service import Service
@@ -112,7 +113,8 @@ class World:
             for number in range(options.data_parallel_size)
         ]
         parts = simulated_parts(SimulatedHardware(pooler=pooler), self._faults, options, VerbatimTokenizer)
-        async with assemble(attrs.evolve(parts, replicas=[r.parts for r in self._replicas]), options) as engine:
+        replicas, stage = [r.parts for r in self._replicas], partial(stage_weights, self._install)
+        async with assemble(attrs.evolve(parts, replicas=replicas, stage_weights=stage), options) as engine:
             self._ledger = Ledger(scenario, engine, self._faults, self._journal)
             stack.enter_context(engine.observe(self._show, only=WATCHED))
             stack.enter_context(engine.observe(self._ledger.observe))
@@ -121,6 +123,14 @@ class World:
             with self._serving:
                 self._journal.violate("the engine failed", repr(await engine.wait_for_failure()))
             self._ledger.shutting_down = True
+
+    def _install(self, weights: int) -> None:
+        self._ledger.history.set_weights(weights)
+        if any(request.waiting_for == "weights" for request in self._engine.status().requests):
+            self._journal.reach("a request waited for new weights")
+        for replica in self._replicas:
+            replica.hardware.install(weights)
+            replica.monitor.weights_changed()
 
     def _show(self, event: events.Event) -> None:
         if isinstance(event, WATCHED):
@@ -223,10 +233,23 @@ class World:
                 await engine.pause(event.argument)
             case "resume":
                 engine.resume()
+            case "load adapter" | "unload adapter" | "update weights":
+                with suppress(creche.InvalidRequestError, creche.EngineStoppedError):
+                    await self._fine_tune(event.kind, *event.argument)
             case "shutdown":
                 self._serving.cancel()
             case _:
                 raise ValueError(f"there is no event {event.kind!r}")
+
+    async def _fine_tune(self, kind: str, name: str, number: int) -> None:
+        if kind == "load adapter":
+            await self._engine.load_adapter(name, f"adapter/{number}", replace=True)
+            self._ledger.history.set_adapter(name, number)
+        elif kind == "unload adapter":
+            self._engine.unload_adapter(name)
+            self._ledger.history.set_adapter(name, None)
+        else:
+            await self._engine.update_weights(f"weights/{number}")
 
     async def _keep_down(self, number: int) -> None:
         """Kill a replica, and let no worker start for a while. Its requests must not wait for it."""

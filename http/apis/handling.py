@@ -1,8 +1,9 @@
 """The steps that every route which generates takes: read the body, start its job, and stream events."""
 
 from collections.abc import AsyncIterator, Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
+import attrs
 from quart import Response, g, request
 from quart_trio.wrappers import TrioResponse
 
@@ -13,8 +14,15 @@ from creche.http.jobs.generation import Generation, start
 from creche.http.jobs.job import Job
 from creche.http.service import Service
 
-AnyBody = TypeVar("AnyBody", bound=Body)
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class NamesModel(Protocol):
+    @property
+    def model(self) -> str | None: ...
+
+
+AnyBody = TypeVar("AnyBody", bound=NamesModel)
 
 
 async def read_body(service: Service, kind: type[AnyBody], check: Callable[[dict[str, Any]], None]) -> AnyBody:
@@ -22,7 +30,8 @@ async def read_body(service: Service, kind: type[AnyBody], check: Callable[[dict
     exchange = current_exchange()
     exchange.exits.enter_context(service.replying())
     body = await exchange.parse(kind, check)
-    service.check_model(body.model)
+    g.adapter = await service.adapter_for(body.model)
+    g.model = g.adapter or service.model_name  # the name in the reply
     return body
 
 
@@ -35,7 +44,7 @@ async def start_job(
     engine = await service.loaded_engine()
     with body.naming_fields():
         async with exchange.pace:
-            job = make_job(service.chat_format)
+            job = attrs.evolve(make_job(service.chat_format), adapter=g.adapter)
         with service.submitting(len(job.prompts) * job.sampling.n, tenant, "n"):
             return await start(job, g.request_id, tenant, engine, exchange)
 

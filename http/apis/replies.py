@@ -4,11 +4,12 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import attrs
-from quart import Response
+from quart import Response, g
 
 import creche
 from creche import InvalidRequestError
@@ -61,7 +62,7 @@ async def reply_with_choices(
 ) -> Response:
     body = await read_body(service, kind, refuse_unsupported)
     generation = await start_job(service, body, body.job, f"{reply_kind.id_prefix}-{uuid.uuid4().hex}")
-    reply = reply_kind(body, generation, service.model_name, await service.loaded_engine())
+    reply = reply_kind(body, generation, g.model, await service.loaded_engine())
     return event_stream(reply.events()) if body.stream else await reply.whole()
 
 
@@ -77,7 +78,12 @@ class Reply(ABC, Generic[AnyBody]):
         self._prompt_ids = generation.stream.prompts
         self._begun: set[int] = set()  # the choices of which some part has been written
         self._token_bytes = engine.token_bytes
-        self._head = {"id": generation.stream.id, "created": int(time.time()), "model": model}
+        self._labels = {"id": generation.stream.id, "created": int(time.time()), "model": model}
+
+    @cached_property
+    def _head(self) -> Json:
+        """Not made before the first delta, since a request that waits may get new weights."""
+        return self._labels | {"system_fingerprint": self._generation.stream.system_fingerprint}
 
     @abstractmethod
     def choice(self, part: Part, *, streamed: bool) -> Sliced[Json]:

@@ -50,7 +50,7 @@ def add_routes(app: QuartTrio, service: Service) -> None:
         """The tokens of a prompt or a chat."""
         exchange = current_exchange()
         body, engine = await exchange.parse(TokenizeBody, refuse_unsupported), await service.loaded_engine()
-        service.check_model(body.model)
+        await service.adapter_for(body.model)
         exchange.lease.take(TOKEN_BYTES * exchange.upload.num_received)
         tokens = await engine.tokenize(body.one_prompt(service.chat_format))
         strings = (spell(engine.token_bytes(token)) for token in tokens) if body.return_token_strs else None
@@ -63,7 +63,7 @@ def add_routes(app: QuartTrio, service: Service) -> None:
         """The text of some tokens."""
         exchange = current_exchange()
         body, engine = await exchange.parse(DetokenizeBody, refuse_unsupported), await service.loaded_engine()
-        service.check_model(body.model)
+        await service.adapter_for(body.model)
         text = await engine.detokenize(body.tokens)
         exchange.lease.take(sys.getsizeof(text))
         return await sliced_response(slices({"prompt": text}))

@@ -30,6 +30,7 @@ async def start(
         request_id=request_id,
         cache_salt=job.cache_salt,
         tenant=tenant,
+        adapter=job.adapter,
     )
     num_bytes = exchange.upload.num_received + exchange.num_recalled_bytes
     most_tokens = min(num_bytes, len(job.prompts) * engine.max_model_len)

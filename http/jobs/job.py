@@ -19,6 +19,7 @@ class Job:
     priority: int = 0
     timeout: float | None = None
     cache_salt: str | None = None
+    adapter: str | None = None
 
 
 def text_job(prompts: list[Any], fields: dict[str, Any], model: ChatFormat) -> Job:

@@ -7,6 +7,7 @@ from prometheus_client import Gauge, ProcessCollector, generate_latest
 
 import creche
 from creche import events
+from creche.http.metrics.adapters import AdapterMetrics
 from creche.http.metrics.families import Families
 from creche.http.metrics.histograms import Histograms
 from creche.http.metrics.replica import ReplicaMetrics
@@ -30,12 +31,15 @@ class Metrics:
         self.tenants = TenantMetrics(families, model_name, tenants)
         self._tokens = TokenMetrics()
         self._replicas: list[ReplicaMetrics] = []
+        self._adapters: AdapterMetrics | None = None
         self._histograms: list[Histograms] = []
         self._add_replica(0)
         families.registry.register(self._tokens)
 
     def describe(self, engine: creche.Engine) -> None:
         """Add the metrics whose number and shape depend on the engine."""
+        if engine.options.enable_lora:
+            self._adapters = AdapterMetrics(self._families.registry, engine.options.max_loras)
         for replica in engine.status().replicas:
             if replica.number:
                 self._add_replica(replica.number)
@@ -69,6 +73,8 @@ class Metrics:
         if status is not None:
             for replica in self._replicas:
                 replica.read(status)
+            if self._adapters:
+                self._adapters.read(status)
         self._tasks.set(trio.lowlevel.current_statistics().tasks_living)
         return generate_latest(self._families.registry)
 

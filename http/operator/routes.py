@@ -9,7 +9,7 @@ from quart import Blueprint, Response, request
 
 import creche
 from creche.http.exchange import current_exchange, parse_body
-from creche.http.operator import dashboard
+from creche.http.operator import dashboard, tuning
 from creche.http.service import Service
 from creche.http.transport.encoding import json_response
 
@@ -23,6 +23,7 @@ class AbortBody:
 
 def operator_routes(service: Service) -> Blueprint:
     routes = Blueprint(NAME, __name__)
+    tuning.add_routes(routes, service)
 
     @routes.get("/status")
     async def status() -> Response:

@@ -6,9 +6,10 @@ import trio.testing
 from creche.engine.device.protocol import Recipe, Step
 from creche.fuzz import solo_tokens
 from creche.fuzz.simulator.model import EOS
+from creche.fuzz.simulator.tunings import pieces_of, tuning_of
 
 
-def solo(prompt, sampling, choice=0):
+def solo(prompt, sampling, choice=0, *, weights=0, adapter=None):
     """The tokens that this request must get, worked out without the engine."""
     prompt = list(prompt.encode()) if isinstance(prompt, str) else prompt
     stops = () if sampling.ignore_eos else (EOS,)
@@ -17,7 +18,7 @@ def solo(prompt, sampling, choice=0):
     recipe = Recipe(
         seed=sampling.seed, choice=choice, temperature=temperature, stop_token_ids=stops, max_length=length
     )
-    return tuple(solo_tokens(prompt, recipe))
+    return tuple(solo_tokens(prompt, recipe, tuning_of(weights, pieces_of(adapter) if adapter else ())))
 
 
 class Tap:

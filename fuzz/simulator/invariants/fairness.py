@@ -14,7 +14,7 @@ from creche.fuzz.simulator.journal import Journal
 
 
 class Fairness:
-    """For one replica. It stops checking once it has seen a priority, since that outranks fairness."""
+    """For one replica. It stops checking once it has seen a priority or an adapter, which change the order."""
 
     def __init__(self, options: Options, journal: Journal) -> None:
         self._num_slots = options.num_slots
@@ -29,7 +29,7 @@ class Fairness:
         ticket = residency.ticket
         self._reached[ticket] = max(self._reached[ticket], residency.computed)
         self._longest = max(self._longest, residency.stop)
-        self._is_on &= ticket.priority == 0
+        self._is_on &= ticket.priority == 0 and ticket.adapter is None
 
     def computed(self, ticket: Ticket, position: int) -> None:
         num_new = max(position - self._reached[ticket], 0)

@@ -11,6 +11,7 @@ from creche import events
 from creche.fuzz.simulator.clients import Received
 from creche.fuzz.simulator.device import TICK_S
 from creche.fuzz.simulator.faults import Faults
+from creche.fuzz.simulator.invariants.history import History
 from creche.fuzz.simulator.invariants.oracle import check_answer
 from creche.fuzz.simulator.journal import Journal
 from creche.fuzz.simulator.scenario import EMBEDDINGS, Client, Scenario
@@ -25,6 +26,7 @@ OUTCOMES: dict[str, tuple[str | None, ...]] = {
     "overloaded": (None,),
     "over_share": (None, "shed"),
     "refused": (None,),
+    "model_not_found": (None,),
 }
 
 
@@ -43,6 +45,9 @@ class Ledger:
         self.aborts: list[tuple[float, str | None]] = []  # each is a time and a client, or None for all clients
         self.shutting_down = False
         self.num_failures = 0
+        self.history = History(
+            {name: int(path.partition("/")[2]) for name, path in engine.options.adapter_sources.items()}
+        )
 
     def observe(self, event: events.Event) -> None:
         reach = self._journal.reach
@@ -79,8 +84,7 @@ class Ledger:
 
     def check_client(self, client: Client, received: Received) -> None:
         journal, ending = self._journal, received.ending
-        if problem := check_answer(client, received):
-            journal.violate("a stream is not its solo answer", f"{client.name}: {problem}")
+        self._check_answer(client, received)
         outcomes = self._outcomes[client.name]
         outcome = outcomes[0] if outcomes else None
         if len(outcomes) > 1 or outcome not in OUTCOMES.get(ending, (outcome,)):
@@ -120,6 +124,18 @@ class Ledger:
                 self._journal.violate(
                     "metrics disagree with events", f"{name} is {values[name]}, not {expected[name]}"
                 )
+
+    def _check_answer(self, client: Client, received: Received) -> None:
+        tunings = self.history.tunings_for(client, received) or {0}
+        problems = {tuning: check_answer(client, received, tuning) for tuning in sorted(tunings)}
+        if not (fitting := {tuning for tuning, problem in problems.items() if problem is None}):
+            self._journal.violate("a stream is not its solo answer", f"{client.name}: {problems[max(tunings)]}")
+        elif received.fingerprint and not self.history.agrees(received.fingerprint, fitting):
+            self._journal.violate("one fingerprint stood for two models", client.name)
+        if client.adapter and received.ending == "finished":
+            first, last = (self.history.adapters_at(client.adapter, at) for at in (received.sent, received.at))
+            if first.isdisjoint(last):
+                self._journal.reach("a request finished on an adapter that had been replaced or unloaded")
 
     def _alike(self, name: str) -> list[str]:
         """The clients that send what this one does, itself included."""
@@ -173,6 +189,10 @@ class Ledger:
                 return self.shutting_down
             case "generation_failed":
                 return client.name in self._blamed or (client.poison is not None and client.poison[0] == "nan")
+            case "refused" | "model_not_found" if client.adapter and None in self.history.adapters_at(
+                client.adapter, received.sent
+            ):
+                return True
             case "refused":
                 return not self._blamed.isdisjoint(self._alike(client.name))
         return False

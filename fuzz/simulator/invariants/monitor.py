@@ -15,10 +15,12 @@ from creche.engine.device.protocol import (
     Compile,
     Copy,
     Fault,
+    Fill,
     MaskReady,
     RowResult,
     Step,
     StepResult,
+    Transfer,
     Withdraw,
 )
 from creche.engine.memory.lease import Lease
@@ -56,7 +58,7 @@ class Monitor(Watcher):
         self._present: dict[int, Residency] = {}
         self._waiting: dict[int, Residency] = {}
         self._unseen: set[int] = set()  # residencies that no event has shown to be admitted
-        self._in_flight: deque[tuple[Step | Copy, list[Lease]]] = deque()
+        self._in_flight: deque[tuple[Step | Transfer, list[Lease]]] = deque()
         self._num_withdrawn = 0  # steps in flight at the last withdrawal, and not yet answered
         self._num_cramped = 0  # consecutive steps that were limited to fewer tokens than there are residents
         self._may_lack_memory = False
@@ -132,7 +134,7 @@ class Monitor(Watcher):
             if isinstance(command, Step):
                 self._check_step(command)
                 self._check_recovery()
-            elif isinstance(command, Copy):
+            elif isinstance(command, Transfer):
                 self._in_flight.append((command, []))
             elif isinstance(command, Compile):
                 rules = command.opening.recipe.steering
@@ -180,11 +182,21 @@ class Monitor(Watcher):
         self._check_blocks()
         if any(isinstance(command, Copy) for command, _ in self._in_flight):
             self._journal.reach("the worker died during a swap")
-        self._in_flight.clear()
-        self._withdrawals.device_failed()
+        if any(isinstance(command, Fill) for command, _ in self._in_flight):
+            self._journal.reach("the worker died while an adapter was sent")
         self._fault = fault
         self._may_lack_memory |= fault.kind != "timeout"
+        self.recalled()
+
+    def recalled(self) -> None:
+        self._in_flight.clear()
+        self._withdrawals.device_failed()
         self._num_withdrawn = 0
+
+    def weights_changed(self) -> None:
+        if self._planner.pool.counts().cached:
+            self._journal.reach("the weights changed with prefixes cached")
+        self._cache.reset([])
 
     def _name(self, residency_id: int) -> str:
         residency = self._present.get(residency_id)
@@ -241,6 +253,8 @@ class Monitor(Watcher):
                 or newly_dead
             ):
                 self._journal.violate("scheduled after its cancellation", self._name(row.residency_id))
+        if len({r.ticket.adapter for row in step.rows if (r := self._present.get(row.residency_id))}) > 2:
+            self._journal.reach("adapters shared a step")
         self._in_flight.append((step, leases))
         if step.openings and step.openings[0].residency_id in PROBES:
             self._probe_blocks = step.rows[0].new_blocks
@@ -263,7 +277,7 @@ class Monitor(Watcher):
             self._journal.violate("steps stayed small with nothing to fear", f"at most {limit} tokens")
 
     def _check_admissions(self) -> None:
-        """Nobody is overtaken by a request of its own tenant, except while it waits for a shared prefix."""
+        """Nobody is overtaken by a request of its own tenant, unless it waits for a prefix or an adapter."""
         admitted = [r for r in self._planner.roster.residents if r.id in self._waiting]
         if not admitted:
             return
@@ -280,6 +294,8 @@ class Monitor(Watcher):
                 continue
             if time >= last.get(waiter.ticket.tenant, -math.inf):
                 self._journal.reach("a tenant passed another in the queue")
+            elif waiter.ticket.adapter:
+                self._journal.reach("a request was passed while it waited for an adapter's slot")
             else:
                 leaders = [r for r in self._planner.roster.residents if r.computed < r.prefill_stop]
                 if any(leader.token_ids[:size] == waiter.token_ids[:size] for leader in leaders):
@@ -296,7 +312,7 @@ class Monitor(Watcher):
         for command, borrowed in self._in_flight:
             if isinstance(command, Copy):
                 unowned += command.sources if command.to_host else command.targets
-            elif not borrowed:
+            elif isinstance(command, Step) and not borrowed:
                 unowned += self._probe_blocks
             for lease in borrowed:
                 leases[lease] = None

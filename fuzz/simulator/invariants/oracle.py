@@ -19,17 +19,17 @@ from creche.fuzz.simulator.clients import Received
 from creche.fuzz.simulator.scenario import EMBEDDINGS, POOLERS, Client
 
 
-def check_answer(client: Client, received: Received) -> str | None:
+def check_answer(client: Client, received: Received, tuning: int = 0) -> str | None:
     """Say what is wrong, or return None if the client got its solo answer, or the beginning of it."""
     if client.route == EMBEDDINGS:
-        return _check_vectors(client, received)
+        return _check_vectors(client, received, tuning)
     by_choice: defaultdict[int, list[creche.Delta]] = defaultdict(list)
     for delta in received.deltas:
         by_choice[delta.index].append(delta)
     if received.ending == "finished" and sorted(by_choice) != list(range(client.sampling.n)):
         return f"finished with choices {sorted(by_choice)}"
     for index, deltas in by_choice.items():
-        tokens, text, reason = solo_answer(client.prompt, client.sampling, index)
+        tokens, text, reason = solo_answer(client.prompt, client.sampling, index, tuning)
         got_tokens = tuple(token_id for delta in deltas for token_id in delta.token_ids)
         got_text = "".join(delta.text for delta in deltas)
         reasons = [delta.finish_reason for delta in deltas]
@@ -40,14 +40,17 @@ def check_answer(client: Client, received: Received) -> str | None:
             if not whole or reasons != [None] * (len(deltas) - 1) + [reason]:
                 return f"choice {index} ended {reasons[-1]} at {got_text!r}, but alone {reason} at {text!r}"
         num_top = None if client.over_http else client.sampling.prompt_logprobs
-        if num_top is not None and deltas[0].prompt_logprobs != _prompt_logprobs(client.prompt, num_top):
+        if num_top is not None and deltas[0].prompt_logprobs != _prompt_logprobs(
+            client.prompt, num_top, tuning
+        ):
             return f"choice {index} got the wrong prompt logprobs"
     return None
 
 
-def _check_vectors(client: Client, received: Received) -> str | None:
+def _check_vectors(client: Client, received: Received, tuning: int = 0) -> str | None:
     solo = [
-        model.vector_of(model.entries_of(prompt), None, POOLERS[0].width).tolist() for prompt in client.inputs
+        model.vector_of(model.entries_of(prompt, tuning), None, POOLERS[0].width).tolist()
+        for prompt in client.inputs
     ]
     is_due = received.ending == "finished" or received.vectors
     return f"got {received.vectors}, but alone it gets {solo}" if is_due and received.vectors != solo else None
@@ -55,12 +58,12 @@ def _check_vectors(client: Client, received: Received) -> str | None:
 
 @lru_cache(maxsize=1024)
 def solo_answer(
-    prompt: tuple[int, ...], sampling: creche.Sampling, choice: int
+    prompt: tuple[int, ...], sampling: creche.Sampling, choice: int, tuning: int = 0
 ) -> tuple[tuple[int, ...], str, str]:
     """Tokens, text and finish reason. A scenario's stop strings are single ASCII characters."""
     assert sampling.max_tokens is not None and sampling.seed is not None
     noise = () if sampling.temperature == 0 else (sampling.seed, choice)
-    entries, matcher = model.entries_of(prompt), _matcher(sampling)
+    entries, matcher = model.entries_of(prompt, tuning), _matcher(sampling)
     tokens: list[int] = []
     is_stopped = is_complete = False
     while len(tokens) < sampling.max_tokens and not (is_stopped or is_complete):
@@ -74,7 +77,7 @@ def solo_answer(
         else:  # the grammar allows only the end, despite ignore_eos
             token, is_complete = model.EOS, True
         tokens.append(token)
-        entries.append(model.entry(token, entries[-1]))
+        entries.append(model.entry(token, entries[-1], tuning))
         is_stopped = chr(token) in sampling.stop or (token == model.EOS and not sampling.ignore_eos)
         if matcher is not None and token != model.EOS:
             matcher.consume_token(token)
@@ -83,8 +86,8 @@ def solo_answer(
     return tuple(tokens), shown.decode(errors="replace"), "stop" if is_stopped or is_complete else "length"
 
 
-def _prompt_logprobs(prompt: Sequence[int], num_top: int) -> tuple[creche.Logprob | None, ...]:
-    entries = model.entries_of(prompt)
+def _prompt_logprobs(prompt: Sequence[int], num_top: int, tuning: int) -> tuple[creche.Logprob | None, ...]:
+    entries = model.entries_of(prompt, tuning)
     return None, *(model.score(entries[:at], prompt[at], num_top) for at in range(1, len(prompt)))
 
 

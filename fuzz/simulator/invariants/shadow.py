@@ -73,7 +73,11 @@ class ShadowCache:
 
     def _keys(self, residency: Residency, known: list[int], token_ids: Sequence[int]) -> Iterator[int]:
         """The keys of the full blocks that follow the `known` ones, among these tokens."""
-        name = residency.ticket.request_id
-        key = known[-1] if known else hash(self._salts[name] if self._is_on else name)
+        name, adapter = residency.ticket.request_id, residency.ticket.adapter
+        key = (
+            known[-1]
+            if known
+            else hash((self._salts[name] if self._is_on else name, adapter and adapter.digest))
+        )
         for start in range(len(known) * self._size, len(token_ids) - self._size + 1, self._size):
             yield (key := hash((key, *token_ids[start : start + self._size])))

@@ -2,7 +2,7 @@
 
 import uuid
 
-from quart import Response
+from quart import Response, g
 from quart_trio import QuartTrio
 
 from creche.http.apis.handling import event_stream, read_body, start_job
@@ -27,7 +27,7 @@ def add_routes(app: QuartTrio, service: Service) -> None:
         generation = await start_job(
             service, body, lambda model: body.job(chat, model), f"msg_{uuid.uuid4().hex}"
         )
-        reply = MessageReply(generation, service.model_name, (await service.loaded_engine()).max_model_len)
+        reply = MessageReply(generation, g.model, (await service.loaded_engine()).max_model_len)
         return event_stream(reply.events(), PING) if body.stream else await reply.whole()
 
     @app.post("/v1/messages/count_tokens")

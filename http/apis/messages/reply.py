@@ -40,7 +40,7 @@ class MessageReply(BlockReply):
         yield {"type": "content_block_stop", "index": block.index}
 
     def ended(self) -> Iterator[Json]:
-        yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        yield {"type": "message_delta", "delta": self._ending(), **self._tail()}
         yield {"type": "message_stop"}
 
     def failed(self, error: ApiError) -> Iterator[Json]:
@@ -48,7 +48,10 @@ class MessageReply(BlockReply):
 
     def document(self) -> Json:
         head = {"id": self.generation.stream.id, "type": "message", "role": "assistant", "model": self._model}
-        return head | {"content": map(_content, self.blocks[:]), **self._ending(), "usage": self._usage()}
+        return head | {"content": map(_content, self.blocks[:]), **self._ending(), **self._tail()}
+
+    def _tail(self) -> Json:
+        return {"usage": self._usage(), "system_fingerprint": self.generation.stream.system_fingerprint}
 
     def _ending(self) -> Json:
         calls = [block for block in self.blocks if block.kind == "call"]

@@ -10,6 +10,7 @@ from quart_trio import QuartTrio
 
 import creche
 from creche import InvalidRequestError
+from creche.http.apis.handling import read_body
 from creche.http.apis.openapi import takes
 from creche.http.apis.pooling.bodies import (
     EmbeddingBody,
@@ -40,9 +41,7 @@ def add_routes(app: QuartTrio, service: Service) -> None:
         # The encoder writes bytes in base64, and an array as a list.
         packed = (vector.astype("<f4").tobytes() for vector in pooled.vectors)
         values = packed if body.encoding_format == "base64" else (array("f", data) for data in packed)
-        return await _listing(
-            service, pooled, [{"object": "embedding", "embedding": value} for value in values]
-        )
+        return await _listing(pooled, [{"object": "embedding", "embedding": value} for value in values])
 
     @app.post("/classify")
     @takes(InputBody)
@@ -59,7 +58,7 @@ def add_routes(app: QuartTrio, service: Service) -> None:
             }
             for probs in pooled.vectors
         ]
-        return await _listing(service, pooled, data)
+        return await _listing(pooled, data)
 
     @app.post("/score")
     @app.post("/v1/score")
@@ -68,7 +67,7 @@ def add_routes(app: QuartTrio, service: Service) -> None:
         """A score for each pair of a query and a document."""
         _, pooled = await _pool(service, ScoreBody, "score", id_prefix="score")
         scores = pooled.vectors[:, 0].tolist()
-        return await _listing(service, pooled, [{"object": "score", "score": score} for score in scores])
+        return await _listing(pooled, [{"object": "score", "score": score} for score in scores])
 
     @app.post("/rerank")
     @app.post("/v2/rerank")
@@ -84,17 +83,13 @@ def add_routes(app: QuartTrio, service: Service) -> None:
             | ({"document": {"text": texts[index]}} if body.return_documents else {})
             for index in best
         ]
-        reply = {"id": g.request_id, "model": service.model_name, "usage": _usage(pooled), "results": results}
-        return await sliced_response(slices(reply))
+        return await _reply(pooled, results=results)
 
 
 async def _pool(
     service: Service, kind: type[AnyBody], use: Literal["embed", "classify", "score"], id_prefix: str
 ) -> tuple[AnyBody, creche.Pooled]:
-    exchange = current_exchange()
-    exchange.exits.enter_context(service.replying())
-    body = await exchange.parse(kind, check_fields)
-    service.check_model(body.model)
+    exchange, body = current_exchange(), await read_body(service, kind, check_fields)
     g.request_id = body.request_id or request.headers.get("X-Request-Id") or f"{id_prefix}-{uuid.uuid4().hex}"
     tenant, engine = service.tenants.of(request.headers, g.client_key), await service.loaded_engine()
     pooler = engine.pooler_for(use)
@@ -117,15 +112,17 @@ async def _pool(
             request_id=g.request_id,
             cache_salt=body.cache_salt,
             tenant=tenant,
+            adapter=g.adapter,
         )
 
 
-async def _listing(service: Service, pooled: creche.Pooled, items: list[dict[str, Any]]) -> Response:
-    head = {"id": g.request_id, "object": "list", "created": int(time.time()), "model": service.model_name}
+async def _listing(pooled: creche.Pooled, items: list[dict[str, Any]]) -> Response:
     data = [{"index": index, **item} for index, item in enumerate(items)]
-    return await sliced_response(slices(head | {"data": data, "usage": _usage(pooled)}))
+    return await _reply(pooled, object="list", created=int(time.time()), data=data)
 
 
-def _usage(pooled: creche.Pooled) -> dict[str, int]:
+async def _reply(pooled: creche.Pooled, **fields: object) -> Response:
     count = pooled.usage.prompt_tokens
-    return {"prompt_tokens": count, "completion_tokens": 0, "total_tokens": count}
+    usage = {"prompt_tokens": count, "completion_tokens": 0, "total_tokens": count}
+    head = {"id": g.request_id, "model": g.model, "system_fingerprint": pooled.system_fingerprint}
+    return await sliced_response(slices({**head, **fields, "usage": usage}))

@@ -38,7 +38,7 @@ def add_routes(app: QuartTrio, service: Service) -> None:
         conversation = await exchange.pace.run(body.conversation(earlier))
         chat, response_id = await exchange.pace.run(body.chat(conversation)), f"resp_{uuid.uuid4().hex}"
         generation = await start_job(service, body, lambda model: body.job(chat, model), response_id)
-        head = {"id": response_id, "model": service.model_name}
+        head = {"id": response_id, "model": g.model}
         reply = ResponseReply(generation, await service.loaded_engine(), head, body, conversation, own)
         return event_stream(reply.events()) if body.stream else await reply.whole()
 

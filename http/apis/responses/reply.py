@@ -80,6 +80,7 @@ class ResponseReply(BlockReply):
             "status": "incomplete" if is_cut else "completed" if self.finish_reason else "in_progress",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "error": None,
+            "system_fingerprint": self.generation.stream.system_fingerprint,
             "output": [_item(block) for block in self.blocks],
             "usage": self._usage() if self.finish_reason else None,
             **{name: getattr(body, name) for name in ECHOED},

@@ -41,7 +41,7 @@ MAY_DIFFER = {
     *("data_parallel_size", "distributed_executor_backend", "worker_use_ray", "max_num_seqs"),
     *("max_num_batched_tokens", "enable_prefix_caching", "enable_chunked_prefill", "speculation"),
     *("num_scheduler_steps", "disable_async_output_proc", "preemption_mode", "swap_space"),
-    *("scheduling_policy", "priority_aging", "priority_share", "max_stored_bytes"),
+    *("scheduling_policy", "priority_aging", "priority_share", "max_stored_bytes", "max_loras"),
     # Limits, which can refuse a line but cannot change its answer.
     *("max_num_queued_reqs", "max_logprobs", "max_body_bytes", "max_buffered_bytes", "request_timeout"),
     # Supervision and logs.

@@ -8,7 +8,7 @@ from creche import Sampling
 from creche.engine.door.door import Door
 from creche.engine.door.intake import Intake
 from creche.engine.models.config import GenerationConfig
-from creche.engine.requests.request import Terms
+from creche.engine.scheduling.input import Input
 from creche.engine.startup import assemble, parse_options
 from creche.fuzz import SimulatedHardware, open_simulated_engine
 from creche.fuzz.simulator.engine import simulated_parts
@@ -75,7 +75,7 @@ async def test_defaults_come_from_the_request_then_the_checkpoint_then_nothing()
         return job(door)
 
     (order,) = await Intake(door, inline, None).to_generate(
-        ["hi"], [Sampling(top_k=-1, stop_token_ids=[9])], 5, Terms()
+        ["hi"], [Sampling(top_k=-1, stop_token_ids=[9])], 5, Input(())
     )
     recipe = order.recipe
     assert (recipe.temperature, recipe.top_k, recipe.top_p, recipe.seed) == (0.6, 0, 1.0, 5)

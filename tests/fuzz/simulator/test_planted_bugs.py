@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 
 from creche.cli import main
+from creche.engine.control.entrance import Entrance
 from creche.engine.device.protocol import Recipe
 from creche.engine.memory.lease import Lease
 from creche.engine.memory.pool import BlockPool
@@ -16,6 +17,7 @@ from creche.engine.memory.prefix import PrefixKeys
 from creche.engine.requests.life import Life
 from creche.engine.requests.register import Register
 from creche.engine.requests.transcript import Transcript
+from creche.engine.scheduling.adapters import AdapterSlots
 from creche.engine.scheduling.in_flight import InFlight
 from creche.engine.scheduling.input import Input
 from creche.engine.scheduling.planner import Planner
@@ -328,6 +330,30 @@ def bytes_that_are_not_given_back(real, self, num_bytes):
 @bug(Recipe, "is_whole", "solo answer", needs=lambda scenario: "pooler" in scenario.hardware)
 def an_encoders_prompt_cut_into_chunks(real, self):
     return False
+
+
+def is_fine_tuned(scenario):
+    return "enable_lora" in scenario.options
+
+
+@bug(Input, "namespace", "solo answer", "shared across", needs=is_fine_tuned)
+def a_cache_key_without_the_adapter(real, self):
+    return real(attrs.evolve(self, adapter=None))
+
+
+@bug(Input, "namespace", "solo answer", needs=has_event("update weights"))
+def a_cache_key_without_the_weights(real, self):
+    return real(attrs.evolve(self, weights=None))
+
+
+@bug(AdapterSlots, "forget_device", "solo answer", needs=is_fine_tuned)
+def adapters_that_a_new_worker_is_not_sent(real, self):
+    pass
+
+
+@bug(Entrance, "_wait_for_begun", "solo answer", needs=has_event("update weights"))
+async def weights_that_change_under_an_answer(real, self):
+    pass
 
 
 @pytest.mark.parametrize("name", BUGS)

@@ -1,0 +1,1 @@
+"""What stands behind `Engine`: starting requests, holding them back, and changing the weights and adapters."""

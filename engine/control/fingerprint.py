@@ -1,0 +1,35 @@
+"""The `system_fingerprint`: under the same one, a seeded request gets the same bits."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from hashlib import sha256
+from importlib import metadata
+
+import attrs
+
+from creche.engine.options import Options
+from creche.engine.tuning import Adapter, WeightsId
+
+# The options that change an answer and that the model's `facts` do not already reflect.
+OPTIONS = (
+    *("dtype", "quantization", "load_format", "kernels", "deterministic", "tensor_parallel_size"),
+    *("logprobs_mode", "default_chat_template_kwargs"),
+)
+
+
+@attrs.frozen
+class Fingerprints:
+    _facts: str  # of the model apart from its weights: its config, its tokenizer and its defaults
+    _options: Options
+    _arithmetic: Callable[[], Iterable[str]]  # of each replica, which may change at a restart
+
+    def __call__(self, weights: WeightsId, adapter: Adapter | None) -> str:
+        """It shows the start of the weights' digest, so that one can see which answered."""
+        chosen = [getattr(self._options, name) for name in OPTIONS]
+        rest = _version(), self._facts, chosen, sorted(set(self._arithmetic())), adapter and adapter.digest
+        return f"creche-{weights.digest[:12]}-{sha256(repr((weights.digest, rest)).encode()).hexdigest()[:12]}"
+
+
+@cache
+def _version() -> str:
+    return metadata.version("creche")
