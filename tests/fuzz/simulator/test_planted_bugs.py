@@ -42,6 +42,7 @@ pytestmark = pytest.mark.slow
 
 BUGS = {}
 NEEDS = {}
+LIKELY = {}
 
 
 def has_event(kind):
@@ -56,15 +57,16 @@ def has_rivals(scenario):
     return len({c.tenant for c in scenario.clients}) > 1 and not any(c.priority for c in scenario.clients)
 
 
-def bug(owner, method, *rules, needs=lambda scenario: True):
+def bug(owner, method, *rules, needs=lambda scenario: True, likely=0):
     """The function takes the real method and then its arguments. It must break one of the rules.
 
-    To save time, only the scenarios that have what it `needs` are run.
+    To save time, only the scenarios that have what it `needs` are run, and the `likely` seed goes first.
     """
 
     def register(wrong):
         BUGS[wrong.__name__] = owner, method, wrong, rules
         NEEDS[wrong.__name__] = needs
+        LIKELY[wrong.__name__] = likely
         return wrong
 
     return register
@@ -123,7 +125,7 @@ def a_result_applied_to_a_closed_lease(real, self, residency):
         self._opened[residency.id], residency.ended, residency.keys = residency, False, None
 
 
-@bug(BlockPool, "forget", "solo answer")
+@bug(BlockPool, "forget", "solo answer", likely=3)
 def a_cache_kept_across_a_restart(real, self):
     pass
 
@@ -145,33 +147,33 @@ def sound_kv_that_is_not_kept(real, self, fault, rows):
     return real(self, replace(fault, kept_kv=False), rows)
 
 
-@bug(InFlight, "unrestored_leases", "solo answer", needs=has_event("failed copy"))
+@bug(InFlight, "unrestored_leases", "solo answer", needs=has_event("failed copy"), likely=94)
 def a_swap_in_that_is_trusted_unanswered(real, self):
     return []
 
 
-@bug(Replicas, "_release", "waited for a replica", needs=has_event("slow return"))
+@bug(Replicas, "_release", "waited for a replica", needs=has_event("slow return"), likely=162)
 def streams_that_never_leave_a_dead_replica(real, self, replica):
     pass
 
 
-@bug(Shares, "charge", "more than its share", needs=has_rivals)
+@bug(Shares, "charge", "more than its share", needs=has_rivals, likely=124)
 def a_tenant_that_is_never_charged(real, self, residency):
     if residency.ticket.tenant != "default":
         real(self, residency)
 
 
-@bug(Replicas, "queue_order", "starvation")
+@bug(Replicas, "queue_order", "starvation", likely=7)
 def starvation_by_a_priority_that_never_ages(real, self, arrival, priority):
     return arrival + priority * 1e6, real(self, arrival, priority)[1]
 
 
-@bug(Residency, "alive", "after its cancellation", "closed lease")
+@bug(Residency, "alive", "after its cancellation", "closed lease", likely=5)
 def a_cancelled_request_alive_until_its_task_runs(real, self):
     return not (self.ended or self.scope.cancel_called)
 
 
-@bug(Planner, "apply", "solo answer", "not everything finished")
+@bug(Planner, "apply", "solo answer", "not everything finished", likely=14)
 def rows_not_rewound_after_a_withdrawal(real, self, answer):
     planned = {r: r.planned for r in self.roster.residents}
     real(self, answer)
@@ -179,7 +181,7 @@ def rows_not_rewound_after_a_withdrawal(real, self, answer):
         residency.planned = position
 
 
-@bug(Backlog, "record", "solo answer")
+@bug(Backlog, "record", "solo answer", likely=3)
 def a_sampled_token_not_fed_forward(real, self, results):
     blank = [replace(result, token_ids=(0,) * len(result.token_ids)) for result in results]
     real(self, blank if len(results) == 5 else results)
@@ -191,7 +193,7 @@ def a_lost_wake_up(real, self):
         real(self)
 
 
-@bug(SwapSpace, "drop", "leaked")
+@bug(SwapSpace, "drop", "leaked", likely=33)
 def host_blocks_kept_after_a_hang_up(real, self, ticket):
     if not ticket.request_scope.cancel_called:
         real(self, ticket)
@@ -223,7 +225,7 @@ def a_counter_that_misses_last_tokens(real, self, event):
         real(self, event)
 
 
-@bug(SwapSpace, "save", "no fault explains")
+@bug(SwapSpace, "save", "no fault explains", likely=3)
 def a_swap_out_that_omits_the_last_partial_block(real, self, residency):
     computed, residency.computed = residency.computed, residency.computed // self._block_size * self._block_size
     if saved := real(self, residency):
@@ -254,12 +256,12 @@ def a_prefix_cache_that_never_hits(real, self, keys):
     return []
 
 
-@bug(Roster, "reset_prefix_cache", "or a reset")
+@bug(Roster, "reset_prefix_cache", "or a reset", likely=4)
 def running_requests_that_publish_after_a_reset(real, self):
     self._pool.forget()
 
 
-@bug(Planner, "apply", "not everything finished", "no fault explains")
+@bug(Planner, "apply", "not everything finished", "no fault explains", likely=21)
 def rows_not_rewound_after_a_late_mask(real, self, answer):
     planned = {r: r.planned for r in self.roster.residents if r.id in getattr(answer, "deferred", ())}
     real(self, answer)
@@ -267,7 +269,7 @@ def rows_not_rewound_after_a_late_mask(real, self, answer):
         residency.planned = position
 
 
-@bug(Input, "digest", "not its own")
+@bug(Input, "digest", "not its own", likely=8)
 def a_verdict_that_crosses_salts(real, self, as_array):
     return real(Input(self.token_ids), as_array)
 
@@ -310,7 +312,7 @@ def a_grammar_that_completes_with_the_wrong_reason(real, self, token_id, length,
     return "length" if completes_grammar else real(self, token_id, length, completes_grammar=False)
 
 
-@bug(Steerer, "adjustments", "solo answer")
+@bug(Steerer, "adjustments", "solo answer", likely=3)
 def penalties_that_are_never_applied(real, self, vocab_size):
     adjustments = real(self, vocab_size)
     return attrs.evolve(adjustments, penalties=0 * adjustments.penalties)
@@ -341,7 +343,7 @@ def a_cache_key_without_the_adapter(real, self):
     return real(attrs.evolve(self, adapter=None))
 
 
-@bug(Input, "namespace", "solo answer", needs=has_event("update weights"))
+@bug(Input, "namespace", "solo answer", needs=has_event("update weights"), likely=47)
 def a_cache_key_without_the_weights(real, self):
     return real(attrs.evolve(self, weights=None))
 
@@ -359,7 +361,8 @@ async def weights_that_change_under_an_answer(real, self):
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught_within_200_seeds(monkeypatch, name):
     rules = plant(monkeypatch, name)
-    failures = (run_case(Case(seed)).failure for seed in range(200) if NEEDS[name](Case(seed).scenario()))
+    seeds = sorted(range(200), key=lambda seed: seed != LIKELY[name])
+    failures = (run_case(Case(seed)).failure for seed in seeds if NEEDS[name](Case(seed).scenario()))
     # On some seeds an assertion in the engine gets there first. That does not count: the invariant must fire.
     assert any(rule in violation.rule for _, violation in filter(None, failures) for rule in rules)
 
