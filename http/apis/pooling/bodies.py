@@ -9,6 +9,7 @@ import msgspec
 import creche
 from creche import InvalidRequestError
 from creche.http.apis.fields import Refusals, refuse_fields
+from creche.http.service import MAX_CHOICES
 
 UNSUPPORTED: Refusals = {
     "chat_template": (),
@@ -18,11 +19,23 @@ UNSUPPORTED: Refusals = {
     "padding": ("do_not_pad",),
     "rank_fields": ([], ["text"]),
 }
+LISTS = ("input", "queries", "text_1", "data_1", "documents", "items", "text_2", "data_2")
+MAX_QUERY_CHARACTERS = 1 << 26  # counted once for each document, since each pair is tokenized by itself
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 def check_fields(fields: dict[str, Any]) -> None:
     refuse_fields(fields, UNSUPPORTED)
+    # Before any work is done for each item. A list that starts with a number is one prompt's tokens.
+    for name in LISTS:
+        if (
+            isinstance(items := fields.get(name), list)
+            and len(items) > MAX_CHOICES
+            and type(items[0]) is not int
+        ):
+            raise InvalidRequestError(
+                f"the length of {name} is {len(items)}, and may be at most {MAX_CHOICES}", name
+            )
 
 
 @attrs.frozen(kw_only=True)
@@ -123,7 +136,7 @@ class ScoreBody(PairsBody):
             self._one_of("queries", "text_1", "data_1"),
             self._one_of("documents", "items", "text_2", "data_2"),
         )
-        return creche.Pair.each(_texts(getattr(self, query)), _texts(getattr(self, document))), document
+        return _pairs(_texts(getattr(self, query)), _texts(getattr(self, document))), document
 
     def _one_of(self, *names: str) -> str:
         given = [name for name in names if getattr(self, name) is not None]
@@ -144,7 +157,15 @@ class RerankBody(PairsBody):
         return _texts(self.documents)
 
     def prompts(self) -> tuple[Sequence[Any], str]:
-        return creche.Pair.each(self.query, self.texts), "documents"
+        return _pairs(self.query, self.texts), "documents"
+
+
+def _pairs(query: str | list[str], documents: list[str]) -> list[creche.Pair]:
+    pairs = creche.Pair.each(query, documents)
+    if sum(len(pair.query) for pair in pairs) > MAX_QUERY_CHARACTERS:
+        problem = f"the query's length times the number of documents may be at most {MAX_QUERY_CHARACTERS}"
+        raise InvalidRequestError(f"{problem}: shorten the query", "query")
+    return pairs
 
 
 def _texts(given: Texts) -> list[str]:

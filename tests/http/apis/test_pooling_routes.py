@@ -96,6 +96,7 @@ async def test_bad_requests_get_a_400_that_names_the_cause():
             ("/v1/embeddings", {"input": "a", "encoding_format": "bytes"}, "encoding_format"),
             ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
             ("/v1/rerank", {"query": "a", "documents": []}, "documents must not be empty"),
+            ("/v1/rerank", {"query": "a" * 70_000, "documents": ["a"] * 1000}, "shorten the query"),
             ("/v1/score", {"text_1": "a", "queries": "a", "text_2": "b"}, "exactly one of queries"),
             ("/classify", {"input": "a"}, "cannot classify"),
             ("/v1/completions", {"prompt": "a"}, "does not generate"),
