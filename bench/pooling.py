@@ -1,7 +1,7 @@
 """Embedding texts of mixed length, beside sentence-transformers and ONNX Runtime: python bench/pooling.py
 
 It needs `pip install sentence-transformers onnxruntime onnx`. Everything is in fp32, and the time to tokenize
-counts. Each peer sorts the texts by length, and gets the settings that were fastest in a trial.
+counts. Each peer sorts the texts by length, and races with the two settings that were fastest in a trial.
 """
 
 import random
@@ -25,7 +25,7 @@ import creche
 from creche.engine.machine.resources import available_cores
 
 MODEL, EXPORT = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
-BATCH_SIZES = (4, 8, 16, 32, 64)
+BATCH_SIZES = (4, 8, 16, 32)
 TRIAL_TEXTS = 192
 SETTLE_S = 0.3  # for the threads of whoever ran last to stop spinning
 
@@ -67,12 +67,10 @@ def timed(embed, texts):
     return embed(texts), time.perf_counter() - began
 
 
-def fastest(name, candidates, texts):
+def finalists(candidates, texts):
+    """Two, since one short trial on a noisy machine may miss the best."""
     seconds = {settings: timed(embed, texts[:TRIAL_TEXTS])[1] for settings, embed in candidates.items()}
-    finalists = sorted(seconds, key=seconds.get)[:3]
-    best = min(finalists, key=lambda settings: timed(candidates[settings], texts)[1])
-    print(f"{name}: {best}")
-    return candidates[best]
+    return {settings: candidates[settings] for settings in sorted(seconds, key=seconds.get)[:2]}
 
 
 def open_peers(texts):
@@ -88,7 +86,11 @@ def open_peers(texts):
             for n in BATCH_SIZES
         },
     }
-    return {name: fastest(name, own, texts) for name, own in candidates.items()}
+    return {
+        f"{name}, {settings}": embed
+        for name, own in candidates.items()
+        for settings, embed in finalists(own, texts).items()
+    }
 
 
 async def race(peers, texts, rounds):
@@ -109,8 +111,8 @@ async def race(peers, texts, rounds):
 
 
 @click.command(help=__doc__)
-@click.option("--texts", "count", default=512)
-@click.option("--rounds", default=7)
+@click.option("--texts", "count", default=384)
+@click.option("--rounds", default=5)
 def main(count, rounds):
     texts = mixed_texts(count)
     trio.run(race, open_peers(texts), texts, rounds)

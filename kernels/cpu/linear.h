@@ -37,39 +37,44 @@ struct Lines {
   int64_t stride;
 };
 
+// Applies the activation, if `finish` is one, to an even `count` of sums.
+INLINE void activate(Finish finish, Vec* sums, int count) {
+  int i = 0;
+  switch (finish) {
+    case Finish::kGelu:
+      for (; i + 4 <= count; i += 4) gelu(*reinterpret_cast<Vec(*)[4]>(sums + i));
+      if (i < count) gelu(*reinterpret_cast<Vec(*)[2]>(sums + i));
+      break;
+    case Finish::kGeluTanh: for (; i < count; i++) sums[i] = gelu_tanh(sums[i]); break;
+    case Finish::kRelu: for (; i < count; i++) sums[i] = larger(Vec{}, sums[i]); break;
+    case Finish::kTanh: for (; i < count; i++) sums[i] = tanh(sums[i]); break;
+    default: break;
+  }
+}
+
+// The sums of one row and one panel.
+INLINE void store_sums(Finish finish, float* line, int64_t width, int64_t panel, Vec first, Vec second) {
+  if (finish == Finish::kGate) return store(line + panel * kLanes, silu(first) * second, width - panel * kLanes);
+  int64_t at = panel * kPanelWidth;
+  for (Vec sum : {first, second}) {
+    if (at < width) store(line + at, finish == Finish::kAdd ? load(line + at, width - at) + sum : sum, width - at);
+    at += kLanes;
+  }
+}
+
 // sums: [rows][panels][2]. Out of line, so that every shape of tile shares it.
-__attribute__((noinline)) inline void finish_tile(const Linear& op, int64_t row, int rows, int64_t panel, int panels, int64_t gap, const Vec* sums) {
+__attribute__((noinline)) inline void finish_tile(const Linear& op, int64_t row, int rows, int64_t panel, int panels, int64_t gap, Vec* sums) {
+  const Finish finish = op.finish;
   const int64_t width = op.matrix.num_outputs;
-  const float* const bias = op.matrix.bias;
   float* const lines = op.out + row * width;
-  // Calls f with the line of `out` and the two biased sums, for each row of each panel.
-  auto each = [&](auto f) LAMBDA {
-    for (int p = 0; p < panels; p++, panel += gap) {
-      for (int r = 0; r < rows; r++) {
-        Vec first = sums[2 * (r * panels + p)], second = sums[2 * (r * panels + p) + 1];
-        if (bias) first += load(bias + panel * kPanelWidth), second += load(bias + panel * kPanelWidth + kLanes);
-        f(lines + r * width, first, second);
-      }
-    }
-  };
-  // Stores f(sum, where it goes, the lanes that are left there).
-  auto store_each = [&](auto f) LAMBDA {
-    each([&](float* line, Vec first, Vec second) LAMBDA {
-      float* const at = line + panel * kPanelWidth;
-      const int64_t left = width - panel * kPanelWidth;
-      store(at, f(first, at, left), left);
-      if (left > kLanes) store(at + kLanes, f(second, at + kLanes, left - kLanes), left - kLanes);
-    });
-  };
-  switch (op.finish) {
-    case Finish::kStore: return store_each([](Vec sum, float*, int64_t) LAMBDA { return sum; });
-    case Finish::kAdd: return store_each([](Vec sum, float* at, int64_t left) LAMBDA { return load(at, left) + sum; });
-    case Finish::kGate:
-      return each([&](float* line, Vec gate, Vec up) LAMBDA { store(line + panel * kLanes, silu(gate) * up, width - panel * kLanes); });
-    case Finish::kGelu: return store_each([](Vec sum, float*, int64_t) LAMBDA { return gelu(sum); });
-    case Finish::kGeluTanh: return store_each([](Vec sum, float*, int64_t) LAMBDA { return gelu_tanh(sum); });
-    case Finish::kRelu: return store_each([](Vec sum, float*, int64_t) LAMBDA { return larger(Vec{}, sum); });
-    case Finish::kTanh: return store_each([](Vec sum, float*, int64_t) LAMBDA { return tanh(sum); });
+  for (int p = 0; op.matrix.bias && p < panels; p++) {
+    const float* bias = op.matrix.bias + (panel + p * gap) * kPanelWidth;
+    const Vec first = load(bias), second = load(bias + kLanes);
+    for (int r = 0; r < rows; r++) sums[2 * (r * panels + p)] += first, sums[2 * (r * panels + p) + 1] += second;
+  }
+  activate(finish, sums, 2 * rows * panels);
+  for (int r = 0; r < rows; r++) {
+    for (int p = 0; p < panels; p++, sums += 2) store_sums(finish, lines + r * width, width, panel + p * gap, sums[0], sums[1]);
   }
 }
 

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <cstring>
-#include <initializer_list>
 #include <type_traits>
 
 #if defined(__AVX2__)
@@ -211,14 +210,33 @@ INLINE Vec tanh(Vec x) {
   return x < 0.f ? -result : result;
 }
 
-// x times the normal distribution at x, to within 1e-7 before rounding. The polynomial is a fit of the logarithm of
-// the distribution's tail, which past 6 is too small to matter.
-INLINE Vec gelu(Vec x) {
-  const Vec size = -larger(-larger(-x, x), splat(-6.f));
-  Vec log_tail = splat(2.01296194e-5f);
-  UNROLL for (float c : {-5.07598365e-4f, 5.5131139e-3f, -3.68789263e-2f, -0.318109412f, -0.797912864f, -0.693146555f})
-    log_tail = madd(log_tail, size, splat(c));
-  return madd(-size, exp_negative(log_tail), larger(Vec{}, x));
+// The next three work on N vectors in step, since each is one long chain of operations that wait for each other.
+
+// `coefficients` run from the highest power down.
+template <int N, int M>
+INLINE void polynomial(Vec (&out)[N], const Vec (&x)[N], const float (&coefficients)[M]) {
+  UNROLL for (int i = 0; i < N; i++) out[i] = splat(coefficients[0]);
+  UNROLL for (int k = 1; k < M; k++) UNROLL for (int i = 0; i < N; i++) out[i] = madd(out[i], x[i], splat(coefficients[k]));
+}
+
+// 2^x in place, for x in [-100, 0]. NaN stays NaN.
+template <int N>
+INLINE void power_of_two(Vec (&x)[N]) {
+  Vec shifted[N], fraction[N];
+  UNROLL for (int i = 0; i < N; i++) shifted[i] = x[i] + (kRounder + 127), fraction[i] = x[i] - (shifted[i] - (kRounder + 127));
+  polynomial(x, fraction, {0.00132186978f, 0.00967174403f, 0.0555089347f, 0.240222373f, 0.693146855f, 1.f});
+  UNROLL for (int i = 0; i < N; i++) x[i] *= (Vec)((Bits)shifted[i] << 23);
+}
+
+// x times the normal distribution at x, in place. The polynomial is a fit, to within 1e-7 of the result, of the
+// logarithm of the distribution's tail. Past 6 the tail is too small to matter.
+template <int N>
+INLINE void gelu(Vec (&x)[N]) {
+  Vec size[N], tail[N];
+  UNROLL for (int i = 0; i < N; i++) size[i] = (Vec)((Bits)x[i] & 0x7fffffff), size[i] = size[i] < splat(6) ? size[i] : splat(6);
+  polynomial(tail, size, {2.90409021e-05f, -0.000732309644f, 0.00795374208f, -0.0532050441f, -0.458934871f, -1.15114493f, -0.999999098f});
+  power_of_two(tail);
+  UNROLL for (int i = 0; i < N; i++) x[i] = madd(-size[i], tail[i], larger(Vec{}, x[i]));
 }
 
 INLINE Vec gelu_tanh(Vec x) { return 0.5f * x * (1.f + tanh(x * (0.797884561f + 0.0356774081f * x * x))); }

@@ -55,6 +55,7 @@ class MutualAttention {
     keys_ = scratch<float, Mutual>(2 * length_ * dims_), values_ = keys_ + length_ * dims_;
     for (int64_t p = 0; p < length_; p++) {
       const float* key = qkv_ + (3 * p + 1) * width_;
+      for (int64_t d = 0; d < dims_; d += 16) UNROLL for (int part = -1; part < 2; part++) __builtin_prefetch(key + (3 * kAhead + part) * width_ + d, 0, 2);
       for (int64_t d = 0, left = dims_; left > 0; d += kLanes, left -= kLanes) {
         store(keys_ + p * dims_ + d, load(key + d, left), left);
         store(values_ + p * dims_ + d, load(key + width_ + d, left), left);
@@ -68,6 +69,9 @@ class MutualAttention {
   }
 
  private:
+  static constexpr int kAhead = 8;  // tokens
+  static constexpr float kLeastPower = -60;  // keeps subnormal numbers, and their slowness, out of the products
+
   // `count` queries, in V vectors.
   template <int V>
   __attribute__((noinline)) void attend(int64_t first, int64_t count) {
@@ -75,7 +79,7 @@ class MutualAttention {
     Lanes* const by_dim = reinterpret_cast<Lanes*>(scratch<Vec, Mutual>((dims_ + length_) * V));
     Lanes* const scores = by_dim + dims_;  // by key
     float* const lanes = reinterpret_cast<float*>(by_dim);
-    const float scale = 1 / std::sqrt(float(dims_));
+    const float scale = 1.44269504f / std::sqrt(float(dims_));  // so that a weight is a power of 2, not of e
     for (int64_t q = 0; q < V * kLanes; q++) {
       const float* query = qkv_ + (first + std::min(q, count - 1)) * 3 * width_;
       for (int64_t d = 0; d < dims_; d++) lanes[d * V * kLanes + q] = query[d] * scale;
@@ -97,7 +101,7 @@ class MutualAttention {
       constexpr int R = height;
       Vec sums[R][V] = {};
       const float* at = x + i * stride;
-      for (int64_t k = 0; k < depth; k++, at += step) accumulate(sums, at, stride, [&](int v) LAMBDA { return w[k][v]; });
+      _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++, at += step) accumulate(sums, at, stride, [&](int v) LAMBDA { return w[k][v]; });
       UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) out[i + r][v] = sums[r][v];
     });
   }
@@ -108,7 +112,15 @@ class MutualAttention {
     Vec tops[V];
     UNROLL for (int v = 0; v < V; v++) tops[v] = splat(-INFINITY), totals[v] = Vec{};
     for (int64_t p = 0; p < length_; p++) UNROLL for (int v = 0; v < V; v++) tops[v] = larger(scores[p][v], tops[v]);
-    for (int64_t p = 0; p < length_; p++) UNROLL for (int v = 0; v < V; v++) totals[v] += scores[p][v] = exp_negative(scores[p][v] - tops[v]);
+    auto weigh = [&](int64_t p, auto keys) LAMBDA {
+      constexpr int N = keys * V;
+      Vec weights[N];
+      UNROLL for (int i = 0; i < N; i++) weights[i] = larger(splat(kLeastPower), scores[p + i / V][i % V] - tops[i % V]);
+      power_of_two(weights);
+      UNROLL for (int i = 0; i < N; i++) totals[i % V] += scores[p + i / V][i % V] = weights[i];
+    };
+    for (int64_t p = 0; p + 1 < length_; p += 2) weigh(p, std::integral_constant<int, 2>{});
+    if (length_ % 2) weigh(length_ - 1, std::integral_constant<int, 1>{});
   }
 
   const int64_t dims_, length_, width_;
