@@ -75,7 +75,9 @@ def choose_task(folder: Path, fields: Mapping[str, Any], options: Options) -> Ta
         return "classify"
     if any(module.kind == "Pooling" for module in read_modules(folder)):
         return "classify" if read_model_settings(folder).model_type == "CrossEncoder" else "embed"
-    if not (options.runner == "pooling" or is_encoder(fields) or _is_other_encoder(fields)):
+    saved_to_generate = "ForCausalLM" in architecture or "LMHeadModel" in architecture
+    encodes = not saved_to_generate and (is_encoder(fields) or _is_other_encoder(fields))
+    if not (encodes or options.runner == "pooling"):
         return None
     if kind := next((kind for kind in PER_TOKEN if kind in architecture), None):
         raise StartupError(
