@@ -29,6 +29,10 @@ def child_environment() -> dict[str, str]:
     return {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # a process that forks must have no threads
 
 
+def describe_exit(code: int) -> str:
+    return f"exited with code {code}" if code >= 0 else f"died of signal {-code} ({signal.strsignal(-code)})"
+
+
 class ClosedError(DeviceLostError):
     def __init__(self, channel: "Channel") -> None:
         super().__init__("the worker has exited")
@@ -41,6 +45,11 @@ class Channel:
     def __init__(self, end: socket.socket) -> None:
         self.stream = trio.SocketStream(trio.socket.from_stdlib_socket(end))
         self._frames = wire.Frames()
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether the child has said something, or has gone."""
+        return self.stream.socket.is_readable()
 
     async def send(self, data: bytes, *, attach: socket.socket | None = None) -> None:
         try:
@@ -95,6 +104,11 @@ class Child:
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
+
+    async def wait(self) -> int | None:
+        """Its exit code, once it has exited."""
+        await self._process.wait()
+        return self._process.returncode
 
     async def aclose(self, grace_s: float = 0.0) -> None:
         """Close the socket, give the child `grace_s` to exit by itself, and then kill it."""

@@ -89,10 +89,10 @@ class BlockingChannel:
         self._frames.messages.clear()
         return messages
 
-    def expect(self, kind: type[Expected]) -> Expected:
-        """Wait for the next message, where the protocol allows only one, of this kind."""
+    def expect(self, *kinds: type[Expected]) -> Expected:
+        """Wait for the next message, where the protocol allows only one, of these kinds."""
         (message,) = self.receive(wait=True)
-        assert isinstance(message, kind)
+        assert isinstance(message, kinds)
         return message
 
     def wait_for_close(self) -> None:

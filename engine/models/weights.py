@@ -2,14 +2,14 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from creche.engine.errors import StartupError
-from creche.engine.models.tensors import MISMATCH, Entry, list_tensors, missing, plain_name
+from creche.engine.models.tensors import MISMATCH, NEEDLESS, Entry, list_tensors, missing, plain_name
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -82,6 +82,21 @@ class DummyWeights(Weights):
         return _filled(
             shape, _pattern(shape, torch.int32).random_(-(2**31), 2**31 - 1, generator=_seeded(name))
         )
+
+
+def check_finite(files: Sequence[str], dtype: str, between_tensors: Callable[[], object]) -> None:
+    """Refuse the weights of a run that diverged, and those that are too large to be held as `dtype`."""
+    limit = torch.finfo(getattr(torch, dtype)).max
+    floats = (entry for entry in list_tensors(files).values() if entry.dtype in DTYPES and all(entry.shape))
+    for path, name in dict.fromkeys((entry.path, entry.name) for entry in floats):
+        between_tensors()
+        if NEEDLESS.fullmatch(name) or name.endswith("masked_bias"):  # the latter is a mask's minus infinity
+            continue
+        with safe_open(path, framework="pt") as file:
+            extremes = torch.stack(file.get_tensor(name).aminmax()).tolist()
+        for value in extremes:
+            if not abs(value) <= limit:
+                raise StartupError(f"tensor {name} holds {value:g}, which is no finite {dtype}: save it again")
 
 
 def _pattern(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

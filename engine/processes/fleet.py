@@ -1,42 +1,56 @@
 """Choosing where each replica's workers run."""
 
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
 
 import attrs
-import trio
-from msgspec.structs import replace
 
+from creche.engine.control.updates import StageWeights
 from creche.engine.machine.gpus import choose_gpus, wants_gpu
 from creche.engine.machine.sizing import size_up
 from creche.engine.models.sharding import shards_of
+from creche.engine.models.succession import Incumbent
+from creche.engine.processes.hosts import Hosts
 from creche.engine.processes.launchers import Launcher, LocalLauncher
+from creche.engine.processes.loaders import Edition, Loaders
 from creche.engine.processes.ray.launcher import RayLauncher
-from creche.engine.processes.workers import Fleet, Workers
+from creche.engine.processes.staging import Stager
+from creche.engine.processes.threads import in_thread
+from creche.engine.processes.workers import Workers
 from creche.engine.worker.messages import Assignment
 
 log = logging.getLogger(__name__)
 
-in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
+
+@attrs.frozen
+class Fleet:
+    """Each replica's workers, and the way to give them all new weights."""
+
+    _replicas: Sequence[Workers]
+    stage_weights: StageWeights
+
+    def __iter__(self) -> Iterator[Workers]:
+        return iter(self._replicas)
 
 
 @asynccontextmanager
-async def open_fleet(assignment: Assignment, command: tuple[str, ...]) -> AsyncIterator[list[Workers]]:
-    """Each replica's workers. Errors that can be found before any of them starts are raised here."""
+async def open_fleet(assignment: Assignment, command: tuple[str, ...]) -> AsyncIterator[Fleet]:
+    """Errors that can be found before any worker starts are raised here."""
     options = assignment.options
     shards_of(assignment.config, options.tensor_parallel_size)  # called only for its errors
+    incumbent = await in_thread(Incumbent.read, assignment.config, assignment.files)
     async with AsyncExitStack() as stack:
         launchers = await (
             _on_ray(assignment, command, stack) if options.uses_ray else _here(assignment, command)
         )
-        quiet = replace(assignment, options=attrs.evolve(options, use_tqdm_on_load=False))
-        fleet = Fleet(len(launchers))
-        yield [
-            await stack.enter_async_context(aclosing(Workers(quiet if n else assignment, launcher, fleet, n)))
+        edition, hosts = Edition(assignment), Hosts(len(launchers))
+        replicas = [
+            await stack.enter_async_context(aclosing(Workers(Loaders(edition, launcher, hosts, n))))
             for n, launcher in enumerate(launchers)
         ]
+        yield Fleet(replicas, Stager(assignment, incumbent, replicas).stage)
 
 
 async def _here(assignment: Assignment, command: tuple[str, ...]) -> Sequence[Launcher]:

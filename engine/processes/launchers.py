@@ -26,12 +26,23 @@ class Loader(Protocol):
     async def fork(self) -> Channel:
         """Returns the channel to a new worker."""
 
+    async def wait(self) -> int | None:
+        """Call once its channel has closed. Returns its exit code, or None if that cannot be learned."""
+
     async def aclose(self) -> None: ...
 
 
 class Launcher(Protocol):
-    async def launch(self, ranks: Sequence[int], loaders: dict[int, Loader]) -> None:
-        """Start a loader for each rank. Each enters `loaders` at once, to be closed if a later one fails."""
+    async def launch(self, ranks: Sequence[int], loaders: dict[int, Loader], files: Sequence[str]) -> None:
+        """Start a loader for each rank. Each enters `loaders` at once, to be closed if a later one fails.
+
+        `files` are those of the weights, which its machine must have.
+        """
+
+    async def launch_beside(
+        self, ranks: Sequence[int], loaders: dict[int, Loader], files: Sequence[str]
+    ) -> None:
+        """The same, but where each rank's last loader was started, which is left running."""
 
 
 @attrs.frozen
@@ -39,11 +50,13 @@ class LocalLauncher:
     _command: Sequence[str]
     _gpus: Sequence[Gpu]  # by rank; empty on a CPU
 
-    async def launch(self, ranks: Sequence[int], loaders: dict[int, Loader]) -> None:
+    async def launch(self, ranks: Sequence[int], loaders: dict[int, Loader], files: Sequence[str]) -> None:
         for rank in ranks:
             loaders[rank] = _LocalLoader(
                 await Child.spawn(self._command), self._gpus[rank] if self._gpus else None
             )
+
+    launch_beside = launch
 
 
 @attrs.frozen
@@ -61,6 +74,9 @@ class _LocalLoader:
         with ours, theirs:
             await self.channel.send(wire.FORK, attach=theirs)
             return Channel(ours.dup())
+
+    async def wait(self) -> int | None:
+        return await self._child.wait()
 
     async def aclose(self) -> None:
         await self._child.aclose()

@@ -11,9 +11,10 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 import attrs
@@ -22,8 +23,9 @@ from msgspec.structs import replace
 from creche.engine.errors import StartupError
 from creche.engine.ipc import links, wire
 from creche.engine.models.identity import files_of, unchanged
+from creche.engine.worker.audition import audit
 from creche.engine.worker.loop import serve
-from creche.engine.worker.messages import Assignment, Begin, Join, ModelReport
+from creche.engine.worker.messages import Assignment, Audition, Begin, Join, ModelReport
 from creche.engine.worker.model import LoadedModel, load_model
 from creche.engine.worker.ranks.group import Group
 from creche.engine.worker.runner import Runner
@@ -31,6 +33,7 @@ from creche.engine.worker.store import shared_with_forks
 
 PR_SET_PDEATHSIG = 1
 DIAL_TIMEOUT_S = 600.0
+OOM_SCORE = Path("/proc/self/oom_score_adj")
 
 MakeRunner = Callable[[LoadedModel], Runner]
 # These two are called in a worker, after the fork.
@@ -46,11 +49,44 @@ def main(make_runner: MakeRunner = Runner) -> None:
             admit = partial(links.admit, socket.socket(fileno=fd), secret, DIAL_TIMEOUT_S)
             fd = admit().detach()
         engine = wire.BlockingChannel(fd)
-        assignment = engine.expect(Assignment)
-        start = partial(_start, assignment, _prepare(engine, assignment), make_runner)
+        start = partial(_start, *_take_assignment(engine), make_runner)
         gc.freeze()  # or a worker's collections would copy every page of torch's objects
         while _run_one_worker(engine, admit, start):
             pass
+
+
+def _take_assignment(engine: wire.BlockingChannel) -> tuple[Assignment, Fetch]:
+    first = engine.expect(Assignment, Audition)
+    if isinstance(first, Assignment):
+        return first, _prepare(engine, first)
+    assert isinstance(first, Audition)
+    with _first_to_be_killed():
+        with _refusing(engine):
+            engine.send(ModelReport(identity=audit(first, partial(engine.receive, wait=False))))
+        assignment = engine.expect(Assignment)
+        return assignment, _prepare(engine, assignment)
+
+
+@contextmanager
+def _first_to_be_killed() -> Iterator[None]:
+    """If memory runs out while a standby loads, Linux should end it, and not the worker that is serving."""
+    usual = None
+    with suppress(OSError):
+        usual = OOM_SCORE.read_text()
+        OOM_SCORE.write_text("1000")
+    yield
+    if usual:
+        with suppress(OSError):
+            OOM_SCORE.write_text(usual)
+
+
+@contextmanager
+def _refusing(engine: wire.BlockingChannel) -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        engine.send(wire.Refused(str(error)))
+        sys.exit()
 
 
 def _prepare(engine: wire.BlockingChannel, assignment: Assignment) -> Fetch:
@@ -75,11 +111,8 @@ def _identified(read: Callable[[Assignment], LoadedModel], assignment: Assignmen
 
 
 def _load(engine: wire.BlockingChannel, read: Callable[[], LoadedModel]) -> LoadedModel:
-    try:
+    with _refusing(engine):
         model = read()
-    except StartupError as error:
-        engine.send(wire.Refused(str(error)))
-        sys.exit()
     engine.send(
         ModelReport(
             num_blocks=model.num_blocks,

@@ -5,6 +5,8 @@ Starting a worker takes three exchanges:
 1. The engine sends a loader its `Assignment`, and gets a `ModelReport`.
 2. It sends each forked worker `Join`, and gets a `ModelReport`. In a group, rank 0 first sends a `Meeting`.
 3. It sends each `Begin`, and gets its `DeviceInfo`. From then on they speak device/protocol.py.
+
+A loader for new weights is first sent an `Audition`, and answers with a `ModelReport` too.
 """
 
 from collections.abc import Sequence
@@ -29,6 +31,13 @@ class Assignment(Message, frozen=True):
     rank: int = 0
     num_neighbours: int = 1  # the ranks on its machine, itself included
     identity: Identity | None = None  # of the weights, if they have been loaded before
+
+
+class Audition(Message, frozen=True):
+    """Asks a standby to check new weights, and to keep none of them yet."""
+
+    assignment: Assignment
+    tokenizer_json: bytes | None  # the tokenizer that came with them
 
 
 class ModelReport(Message, frozen=True):

@@ -7,6 +7,7 @@ loader is up, the engine speaks to it and its workers over TCP, with the same me
 import importlib.util
 import secrets
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from creche.engine.ipc import links, wire
 from creche.engine.ipc.children import EXIT_TIMEOUT_S, Channel, Child, ClosedError, python_module
 from creche.engine.machine.gpus import Gpu
 from creche.engine.processes.launchers import Loader
-from creche.engine.processes.ray.messages import Connect, Connected, Place, Placed, Seat
+from creche.engine.processes.ray.messages import Connect, Connected, Hire, Inquire, Place, Placed, Seat
 from creche.engine.worker.messages import Assignment
 
 SLACK_S = 15.0  # for the placer to start, and to report at its own deadline with a better message
@@ -47,7 +48,6 @@ class RayLauncher:
             size=options.tensor_parallel_size,
             on_gpu=on_gpu,
             arguments=tuple(command[1:]),
-            files=assignment.files,
             secret=secrets.token_hex(16),
             timeout_s=options.placement_timeout,
             num_workers=options.num_workers,
@@ -55,6 +55,7 @@ class RayLauncher:
         self._first = first
         self.address: str | None = None
         self._placer: Child | None = None
+        self._actors: dict[int, Seat] = {}  # by rank
 
     async def connect(self) -> bool:
         """Returns whether the ranks will run on GPUs."""
@@ -71,15 +72,20 @@ class RayLauncher:
         self.address = connected.address
         return connected.on_gpu
 
-    async def launch(self, ranks: Sequence[int], loaders: dict[int, Loader]) -> None:
+    async def launch(self, ranks: Sequence[int], loaders: dict[int, Loader], files: Sequence[str]) -> None:
         if not ranks:
             return
         if self._placer is None or not self._placer.is_alive:
             await self.connect()
         placed: Placed = await self._ask(Place(tuple(ranks)))
-        for rank, seat in zip(ranks, placed.seats, strict=True):
-            secret = self._connect.secret
-            loaders[rank] = _RemoteLoader(await _dial(seat, secret), seat, secret)
+        self._actors.update(zip(ranks, placed.seats, strict=True))
+        await self.launch_beside(ranks, loaders, files)
+
+    async def launch_beside(
+        self, ranks: Sequence[int], loaders: dict[int, Loader], files: Sequence[str]
+    ) -> None:
+        for rank in ranks:
+            loaders[rank] = await _hire(self._actors[rank], self._connect.secret, files)
 
     async def aclose(self, grace_s: float = EXIT_TIMEOUT_S) -> None:
         placer, self._placer = self._placer, None
@@ -104,6 +110,7 @@ class RayLauncher:
 @attrs.frozen
 class _RemoteLoader:
     channel: Channel
+    _leash: Channel
     _seat: Seat
     _secret: str
 
@@ -119,8 +126,28 @@ class _RemoteLoader:
         await self.channel.send(wire.FORK)
         return await _dial(self._seat, self._secret)
 
+    async def wait(self) -> int | None:
+        with suppress(ClosedError):
+            reaped: wire.Reaped = await self._leash.ask(Inquire())
+            return reaped.exit_code
+        return None
+
     async def aclose(self) -> None:
-        self.channel.close()  # the loader then exits; if it is frozen, it ends with its actor
+        self.channel.close()
+        self._leash.close()
+
+
+async def _hire(actor: Seat, secret: str, files: Sequence[str]) -> _RemoteLoader:
+    leash = await _dial(actor, secret)
+    with ExitStack() as on_failure:
+        on_failure.callback(leash.close)
+        try:
+            seat: Seat = await leash.ask(Hire(tuple(files)))
+        except ClosedError as error:
+            raise StartupError(f"node {actor.host} could not start a loader: see Ray's log there") from error
+        loader = _RemoteLoader(await _dial(seat, secret), leash, seat, secret)
+        on_failure.pop_all()
+    return loader
 
 
 async def _dial(seat: Seat, secret: str) -> Channel:

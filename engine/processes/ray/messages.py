@@ -1,4 +1,4 @@
-"""The messages between an engine and its placer, which is the process that drives Ray."""
+"""The messages between an engine and its placer, which is the process that drives Ray, or a rank's actor."""
 
 from creche.engine.device.protocol import Message
 from creche.engine.machine.gpus import Gpu
@@ -10,7 +10,6 @@ class Connect(Message, frozen=True):
     size: int  # the number of ranks
     on_gpu: bool | None
     arguments: tuple[str, ...]  # to Python, to run a loader
-    files: tuple[str, ...]  # of the weights, which every node must have
     secret: str
     timeout_s: float
     num_workers: int = 1  # in all the replicas, for which a cluster of our own must have room
@@ -27,7 +26,7 @@ class Place(Message, frozen=True):
 
 
 class Seat(Message, frozen=True):
-    """Where a loader listens."""
+    """Where a rank's actor listens, or a loader that it has started."""
 
     host: str
     port: int
@@ -36,3 +35,13 @@ class Seat(Message, frozen=True):
 
 class Placed(Message, frozen=True):
     seats: tuple[Seat, ...]
+
+
+class Hire(Message, frozen=True):
+    """Asks an actor for a loader, which lives as long as this connection. The answer is its `Seat`."""
+
+    files: tuple[str, ...]  # of the weights, which the node must have
+
+
+class Inquire(Message, frozen=True):
+    """Asks how that loader ended. The answer is `Reaped`."""

@@ -1,14 +1,12 @@
-"""The process that drives Ray for an engine. Each rank is an actor that starts a loader on its node.
+"""The process that drives Ray for an engine. Each rank is an actor (actor.py) that starts loaders on its node.
 
-When this process ends, Ray ends its actors. Each takes its loader with it, and the loader takes its worker.
+When this process ends, Ray ends its actors. Each takes its loaders with it, and a loader takes its worker.
 """
 
 import logging
 import math
 import os
 import signal
-import socket
-import subprocess
 import sys
 import threading
 import time
@@ -17,37 +15,15 @@ from contextlib import suppress
 from typing import Any
 
 from creche.engine.errors import StartupError, first_line
-from creche.engine.ipc import links, wire
-from creche.engine.ipc.children import EXIT_TIMEOUT_S, child_environment
-from creche.engine.machine.gpus import find_gpu
+from creche.engine.ipc import wire
+from creche.engine.ipc.children import EXIT_TIMEOUT_S
 from creche.engine.machine.resources import available_cores
+from creche.engine.processes.ray.actor import Rank
 from creche.engine.processes.ray.messages import Connect, Connected, Place, Placed, Seat
 
 CPUS_PER_RANK = 0.5  # only what a CPU rank reserves with Ray: the ranks on a node share all of its cores
 OBJECT_STORE_BYTES = 80 << 20  # the least that Ray allows; nothing is put there
 RETRY_S = 0.5
-
-
-class Rank:
-    """The Ray actor for one rank."""
-
-    def launch(self, connect: Connect, on_gpu: bool) -> Seat | wire.Refused:
-        import ray
-
-        name = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-        host = str(socket.getaddrinfo(name, None)[0][4][0])  # a node may have been given a name instead
-        if missing := next((path for path in connect.files if not os.path.isfile(path)), None):
-            return wire.Refused(f"node {host} has no {missing}: every node needs the model at the same path")
-        gpu = find_gpu() if on_gpu else None
-        if isinstance(gpu, str):
-            return wire.Refused(f"node {host} has no GPU to use: {gpu}")
-        with links.listen(host) as listener:
-            self._loader = subprocess.Popen(
-                [sys.executable, *connect.arguments, str(listener.fileno())],
-                pass_fds=[listener.fileno()],
-                env=child_environment() | {links.SECRET_VARIABLE: connect.secret},
-            )
-            return Seat(host, links.port_of(listener), gpu)
 
 
 class Placer:
@@ -108,7 +84,7 @@ class Placer:
         strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, rank)
         needs = {"num_cpus": 0, f"num_{self._kind.lower()}s": self._amount}
         self._actors[rank] = ray.remote(scheduling_strategy=strategy, **needs)(Rank).remote()
-        return self._actors[rank].launch.remote(self._connect, self.on_gpu)
+        return self._actors[rank].open.remote(self._connect, self.on_gpu)
 
     def _shortage(self) -> str:
         connect, total = self._connect, self._ray.cluster_resources().get(self._kind, 0)

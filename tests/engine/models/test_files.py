@@ -136,7 +136,9 @@ async def test_grammars_work_without_a_tokenizer_json_and_loaders_get_no_hub_tok
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
     assignments, workers = [], fleet.Workers
-    monkeypatch.setattr(fleet, "Workers", lambda own, *rest: assignments.append(own) or workers(own, *rest))
+    monkeypatch.setattr(
+        fleet, "Workers", lambda own: assignments.append(own.edition.assignment) or workers(own)
+    )
     async with open_parts(str(folder), creche.Options(hf_token="hf_secret")) as parts:
         expected = (await parts.load_tokenizer()).encode("a b", add_special_tokens=False)
     assert assignments[0].vocabulary.load().tokenize_str("a b") == expected

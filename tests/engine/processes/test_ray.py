@@ -1,6 +1,7 @@
 """Ranks on a real Ray cluster, whose nodes are all on this machine."""
 
 import os
+import shutil
 import signal
 from contextlib import contextmanager
 
@@ -12,6 +13,7 @@ import creche
 from creche import Sampling
 from creche.fuzz.live.spawn import is_alive
 from support.isolation import isolated
+from support.retraining import retrained
 from support.simulated import until
 
 pytestmark = pytest.mark.model
@@ -42,7 +44,9 @@ def raylet_of(node):
 
 @isolated
 @pytest.mark.restarts
-async def test_a_stream_outlives_a_frozen_rank_and_the_replacement_of_a_node(tiny_llama, monkeypatch):
+async def test_new_weights_and_a_stream_outlive_a_frozen_rank_and_the_replacement_of_a_node(
+    tiny_llama, tmp_path, monkeypatch
+):
     sampling = Sampling(max_tokens=300, seed=1, ignore_eos=True, logprobs=0)
     options = {"tensor_parallel_size": 3, "distributed_executor_backend": "ray", "step_timeout": 3}
     with ray_cluster() as cluster:
@@ -52,7 +56,14 @@ async def test_a_stream_outlives_a_frozen_rank_and_the_replacement_of_a_node(tin
                 pass
 
         second = cluster.add_node(**NODE)
-        async with creche.open_engine(tiny_llama, placement_timeout=120, **options) as engine:
+        first = retrained(tiny_llama, tmp_path / "first", 1)
+        async with creche.open_engine(first, placement_timeout=120, **options) as engine:
+            old = await engine.generate([1, 2, 3], sampling)
+            retired = [psutil.Process(worker.pid).parent() for worker in engine.status().workers]
+            await engine.update_weights(tiny_llama)
+            shutil.rmtree(first)
+            await until(lambda: not any(loader.is_running() for loader in retired))
+
             assert set(raylets_of(engine)) == {raylet_of(cluster.head_node), raylet_of(second)}
             expected, token_ids = await engine.generate([1, 2, 3], sampling), []
             workers = [psutil.Process(worker.pid) for worker in engine.status().workers]
@@ -72,7 +83,7 @@ async def test_a_stream_outlives_a_frozen_rank_and_the_replacement_of_a_node(tin
                 third = cluster.add_node(**NODE)
                 token_ids += [token_id async for chunk in stream for token_id in chunk.token_ids]
 
-            assert tuple(token_ids) == expected.token_ids
+            assert tuple(token_ids) == expected.token_ids != old.token_ids
             assert set(raylets_of(engine)) == {raylet_of(cluster.head_node), raylet_of(third)}
             workers = [psutil.Process(worker.pid) for worker in engine.status().workers]
             ours |= {*workers, *(parent for worker in workers for parent in worker.parents()[:2])}
