@@ -64,7 +64,7 @@ class Workers:
     @property
     def num_blocks(self) -> int | None:
         """The size of the pool, once the first workers have agreed on it."""
-        return self._begin and self._begin.num_blocks
+        return self._begin.num_blocks if self._begin else None
 
     def hand_over(self, successors: Loaders) -> Loaders | None:
         """Use other loaders from the next `prepare` on. Returns any that were waiting for it, to be closed."""

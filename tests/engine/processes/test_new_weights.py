@@ -23,7 +23,6 @@ pytestmark = [pytest.mark.model, pytest.mark.usefixtures("preloaded")]
 SAMPLING = Sampling(max_tokens=20, seed=1, ignore_eos=True, logprobs=1)
 LONG = Sampling(max_tokens=300, seed=1, ignore_eos=True, logprobs=1)
 PROMPT = list(range(5, 45))
-ON_TRITON = {"kernels": "triton", "dtype": "float32", "max_num_batched_tokens": 4, "num_gpu_blocks_override": 4}
 
 
 def loader_of(engine, number=0):
@@ -188,14 +187,20 @@ async def test_each_kind_of_model_answers_as_if_started_on_the_new_weights(
     assert new[1] == fresh[1] or kind == "dummy"  # `--load-format` is a part of the fingerprint
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"model_impl": "transformers"}, pytest.param(ON_TRITON, marks=pytest.mark.triton)],
-    ids=["foreign", "gpu"],
-)
-async def test_the_other_ways_of_loading_match_transformers_on_the_new_weights(options, tiny_llama, tmp_path):
+async def test_a_model_on_its_code_in_transformers_matches_it_on_the_new_weights(tiny_llama, tmp_path):
     folder, prompt = retrained(tiny_llama, tmp_path / "new", 1), PROMPT[:4]
-    async with creche.open_engine(tiny_llama, **options) as engine:
+    async with creche.open_engine(tiny_llama, model_impl="transformers") as engine:
         await engine.update_weights(folder)
         result = await engine.generate(prompt, Sampling(max_tokens=1, logprobs=0, prompt_logprobs=0))
     assert logprob_errors(result, prompt, expected_logprobs(folder, prompt)).max() < 1e-3
+
+
+@pytest.mark.triton
+async def test_for_a_gpu_the_files_must_stay_as_they_were_checked_until_the_switch(tiny_llama, tmp_path):
+    folder = retrained(tiny_llama, tmp_path / "new", 1)
+    async with open_parts(str(tiny_llama), creche.Options(kernels="triton")) as parts:
+        await parts.replicas[0].prepare_device()
+        async with parts.stage_weights(str(folder)) as staged:
+            retrained(tiny_llama, folder, 2)
+            with pytest.raises(creche.InvalidRequestError, match="changed while it was checked"):
+                staged.commit()
