@@ -245,14 +245,14 @@ class Engine:
         The keywords are those of `stream`.
         """
         self.pooler_for("embed")
-        return vectors.shaped_like(texts, await self.pool(texts, pooling, **terms))
+        return await vectors.of_texts(texts, lambda given: self.pool(given, pooling, **terms))
 
     async def classify(
         self, texts: Prompt, pooling: Pooling | None = None, **terms: Unpack[TermKeywords]
     ) -> Vectors:
         """Like `embed`, with a number for each of `pooler.labels`."""
         self.pooler_for("classify")
-        return vectors.shaped_like(texts, await self.pool(texts, pooling, **terms))
+        return await vectors.of_texts(texts, lambda given: self.pool(given, pooling, **terms))
 
     async def score(
         self,
@@ -269,6 +269,7 @@ class Engine:
         self, prompts: Prompt | Sequence[Pair], pooling: Pooling | None = None, **terms: Unpack[TermKeywords]
     ) -> Pooled:
         """What the three methods above are made of. It also gives the usage."""
+        parsed = Terms(**terms)
 
         async def run(prompts: Sequence[object], pooling: Pooling) -> Life:
             take_in = partial(self._intake.to_pool, prompts, pooling)
@@ -277,7 +278,6 @@ class Engine:
                     pass
             return life
 
-        parsed = Terms(**terms)
         return await vectors.pool(prompts, pooling or Pooling(), self.pooler, run)
 
     def pooler_for(self, use: vectors.Use) -> Pooler:

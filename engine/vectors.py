@@ -6,13 +6,13 @@ from typing import Any, Literal
 import attrs
 import numpy as np
 
-from creche.engine.errors import InvalidRequestError
+from creche.engine.errors import CrecheError, InvalidRequestError
 from creche.engine.pooler import Pooler
 from creche.engine.requests.life import Life
 from creche.engine.requests.pooling import Pooled, Pooling, Vectors, cosine
 from creche.engine.requests.results import Usage
 from creche.engine.requests.transcript import VectorTranscript
-from creche.engine.text.prompts import Pair, Side, is_many, split_prompts
+from creche.engine.text.prompts import Pair, Side, is_many, listed, split_prompts
 from creche.nursery import Pace, Sliced
 
 Use = Literal["embed", "classify", "score", "pool"]
@@ -34,8 +34,13 @@ def pooler_for(use: Use, pooler: Pooler | None) -> Pooler:
     return pooler
 
 
-def shaped_like(texts: object, pooled: Pooled) -> Vectors:
-    return pooled.vectors if is_many(texts) or not len(pooled.vectors) else pooled.vectors[0]
+async def of_texts(texts: Any, pool: Callable[[Any], Awaitable[Pooled]]) -> Vectors:
+    """A vector for each text, or just the vector of one bare text."""
+    texts = listed(texts)
+    if any(isinstance(text, Pair) for text in split_prompts(texts)):
+        raise InvalidRequestError("a pair has a score and no vector: call score or pool", "input")
+    found = (await pool(texts)).vectors
+    return found if is_many(texts) or not len(found) else found[0]  # type: ignore[no-any-return]
 
 
 async def pool(given: Any, pooling: Pooling, pooler: Pooler | None, run: Run) -> Pooled:
@@ -43,7 +48,7 @@ async def pool(given: Any, pooling: Pooling, pooler: Pooler | None, run: Run) ->
     if not isinstance(pooling, Pooling):
         raise InvalidRequestError("pooling must be a creche.Pooling", "pooling")
     pooling.check(pooler)
-    if isinstance(given, list | tuple) and not given:
+    if isinstance(given := listed(given), list | tuple) and not given:
         return Pooled(np.empty((0, pooling.dimensions or pooler.width), np.float32), Usage(0, 0, 0))
     prompts = split_prompts(given)
     if pooler.task == "embed" and any(isinstance(prompt, Pair) for prompt in prompts):
@@ -79,5 +84,13 @@ async def _by_cosine(pairs: Sequence[Pair], pooling: Pooling, pooler: Pooler, ru
             yield
         return attrs.evolve(embedded, vectors=found)
 
+    try:
+        life = await run(sides, pooling)
+    except CrecheError as error:
+        if error.index is not None and error.index >= len(pairs):
+            error.index = None if is_shared else error.index - len(pairs)
+            name = "the query" if is_shared else f"query {error.index}"
+            error.args = (f"{name}: {str(error).partition(': ')[2]}",)
+        raise
     pace = Pace()
-    return await pace.run(scores(await pace.run(_gather(await run(sides, pooling), pooling, pooler))))
+    return await pace.run(scores(await pace.run(_gather(life, pooling, pooler))))

@@ -37,6 +37,10 @@ class ChatStream:
         """The token counts for what has been read so far."""
         return self._stream.usage
 
+    @property
+    def system_fingerprint(self) -> str | None:
+        return self._stream.system_fingerprint
+
     def __aiter__(self) -> "ChatStream":
         return self
 

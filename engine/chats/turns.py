@@ -15,7 +15,7 @@ from creche.engine.formats.chat_format import REASONING_TAGS, ChatFormat, Model
 from creche.engine.requests.request import TermKeywords
 from creche.engine.requests.sampling import Sampling, one_for_each
 from creche.engine.requests.stream import Stream
-from creche.engine.text.prompts import Chat, ChatMessage, explicit, split_prompts
+from creche.engine.text.prompts import Chat, ChatMessage, explicit, listed, split_prompts
 from creche.engine.text.reasoning import THINK_TAGS
 from creche.nursery import Pace
 
@@ -58,6 +58,7 @@ async def stream_chat(
     model = ChatFormat.of(engine, tool_call_parser, reasoning_parser, chooses_tools=True)
     choice = read_tool_choice(tool_choice, parallel_tool_calls)
 
+    tools = listed(tools)
     chats, plans, pace = split_prompts(messages), list[ChatPlan](), Pace()
     for index, (chat, own) in enumerate(zip(chats, one_for_each(sampling, len(chats)), strict=True)):
         async with pace:

@@ -7,11 +7,13 @@ from typing import Literal
 import trio
 
 from creche.engine.errors import InvalidRequestError
+from creche.engine.requests.life import Life
 from creche.engine.requests.register import Register
 from creche.engine.scheduling.replicas import Replicas
 from creche.engine.tuning import WeightsId
-from creche.nursery import Gate
+from creche.nursery import Gate, open_plain_nursery
 
+MAX_STALL_S = 10
 PauseMode = Literal["abort", "wait", "keep"]
 
 
@@ -58,16 +60,32 @@ class Entrance:
     @asynccontextmanager
     async def cleared(self) -> AsyncIterator[None]:
         """Hold new requests, and enter the block once all that have begun have ended."""
-        if self._loops[0].planner.frozen and any(life.begun for life in self._register.lives):
-            raise InvalidRequestError(
-                "the pause keeps answers that need the old weights: resume, or pause with wait or abort"
-            )
         self._set(is_paused=self.is_paused, is_clearing=True)
         try:
-            await self._wait_for_begun()
+            async with open_plain_nursery() as nursery:
+                nursery.start_soon(self._refuse_to_wait_in_vain)
+                await self._wait_for_begun()
+                nursery.cancel_scope.cancel()
             yield
         finally:
             self._set(is_paused=self.is_paused, is_clearing=False)
+
+    async def _refuse_to_wait_in_vain(self) -> None:
+        """Raises if a request that has begun is kept from ending, since every new one waits for it."""
+        stalled_s: dict[Life, int] = {}
+        while True:
+            begun = [life for life in self._register.lives if life.begun]
+            if begun and self._loops[0].planner.frozen:
+                raise InvalidRequestError(
+                    "the pause keeps answers that need the old weights: resume, or pause with wait or abort"
+                )
+            stalled_s = {life: stalled_s.get(life, -1) + 1 for life in begun if life.outbox.full}
+            if life := next((life for life, seconds in stalled_s.items() if seconds >= MAX_STALL_S), None):
+                raise InvalidRequestError(
+                    f"the request {life.request.id!r} needs the old weights, and has not been read for "
+                    f"{MAX_STALL_S} s: read it or abort it, and update again"
+                )
+            await trio.sleep(1)
 
     async def _wait_for_begun(self) -> None:
         for life in [life for life in self._register.lives if life.begun]:

@@ -73,7 +73,7 @@ class Starter:
             trio.move_on_after(timeout) as at_door,
         ):
             try:
-                choices = await take_in(Input((), terms.cache_salt, adapter and adapter.digest))
+                choices = await take_in(Input((), terms.cache_salt, adapter.digest if adapter else None))
             except CrecheError:
                 self.check_running()  # closing the engine cuts the door's work short, and is the true cause
                 raise

@@ -101,6 +101,9 @@ class AnyStream(Protocol[Part, Whole]):
     @property
     def usage(self) -> Usage: ...
 
+    @property
+    def system_fingerprint(self) -> str | None: ...
+
     async def __anext__(self) -> Part: ...
 
     async def result(self) -> Whole: ...
@@ -124,6 +127,10 @@ class StreamFace(Generic[Part, Whole]):
     def usage(self) -> Usage:
         """The token counts for what has been read so far."""
         return self._face._portal.ask(lambda: self._stream.usage)
+
+    @property
+    def system_fingerprint(self) -> str | None:
+        return self._stream.system_fingerprint
 
     def _read_next(self) -> Task[Part | None]:
         return self._face._portal.call(lambda: anext(self._stream, None))

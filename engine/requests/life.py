@@ -4,7 +4,6 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import ExitStack
 from functools import lru_cache, partial
 
 import attrs
@@ -75,11 +74,15 @@ class Life:
 
     @property
     def system_fingerprint(self) -> str | None:
-        return self.weights and self._fingerprint_of(self.weights, self.request.adapter)
+        return self._fingerprint_of(self.weights, self.request.adapter) if self.weights else None
 
     @property
     def num_output_tokens(self) -> int:
         return sum(len(transcript.output) for transcript in self.transcripts)
+
+    @property
+    def has_results(self) -> bool:
+        return any(transcript.output or transcript.finished for transcript in self.transcripts)
 
     @property
     def num_preemptions(self) -> int:
@@ -98,13 +101,12 @@ class Life:
 
     async def run(self, enter: Callable[[], Awaitable[WeightsId]]) -> None:
         try:
-            with self.scope, ExitStack() as stack:
+            with self.scope:
                 self.weights = await enter()
                 async with trio.open_nursery() as siblings:
                     for choice in self.request.choices:
                         delay_s = await self.window.enter(choice.admission_cost)
                         transcript, ticket = self._begin(choice), self._issue_ticket(choice, delay_s)
-                        stack.callback(self._replicas.retire, ticket)
                         siblings.start_soon(self._contain, transcript, ticket, name=f"choice {choice.index}")
         finally:
             self._end()
@@ -137,6 +139,8 @@ class Life:
             self.window.finished()
         except Exception as error:
             self._fail(transcript.choice, error)
+        finally:
+            self._replicas.retire(ticket)
 
     def _fail(self, choice: Choice, cause: Exception) -> None:
         """The error boundary: a choice that fails ends its own request, and no other."""

@@ -81,7 +81,7 @@ class Register:
     def _places(self, num_choices: int, tenant: Tenant) -> int:
         """A list too long for the queue waits outside it, and holds only the places of its `Window`."""
         most = min(tenant.room_in(self._limit), MAX_PLACES)
-        return num_choices if num_choices <= most else min(self._num_slots, most)
+        return num_choices if num_choices <= most else min(self._num_slots, max(most // 2, 1))
 
     def _shed(self, num_choices: int, newcomer: Tenant) -> None:
         """End the newest requests that have no token yet, of tenants over their part. If too few, end none."""
@@ -91,7 +91,7 @@ class Register:
         for life, num_held in reversed(self.lives.items()):
             tenant = life.request.tenant
             is_over = self._room.count_of(tenant) - taken[tenant.name] > tenant.weight * part
-            if is_over and num_held and not life.num_output_tokens:
+            if is_over and num_held and not life.has_results:
                 victims.append(life)
                 taken[tenant.name] += num_held
                 if taken.total() >= num_choices:

@@ -106,18 +106,15 @@ class Roster:
 
         Returns False if residents are leaving to make room. No step may be sent until they have left.
         """
-        self.holdups.clear()
-        self.adapters.begin_pass()
+        waiting, lacking_adapters = self.adapters.allot(self.waiting)
+        self.holdups = {waiter.ticket: "adapter" for waiter in lacking_adapters}
+        if self.evicted:
+            return False
         # Waiters whose next block a resident is about to publish. Those behind may pass them, but each keeps a
         # slot reserved, which also bounds this loop.
         prefix_waiters: list[Residency] = []
-        for waiter in self.shares.in_turn(self.waiting):
+        for waiter in self.shares.in_turn(waiting, len(self.waiting)):
             if not waiter.alive:
-                continue
-            if not self.adapters.lets_in(waiter):
-                self.holdups[waiter.ticket] = "adapter"
-                if self.evicted:
-                    return False
                 continue
             holdup, room_is_coming = self._try_to_admit(waiter, prefix_waiters, max_num_prefill_tokens)
             if holdup is None:

@@ -54,12 +54,12 @@ class Shares:
             account.clock += (residency.computed - ticket.num_charged) / account.weight
             account.has_been_served, ticket.num_charged = True, residency.computed
 
-    def in_turn(self, waiting: Sequence[Residency]) -> Iterator[Residency]:
-        """The waiters, given in queue order, in the order to try them. Each may be admitted meanwhile.
+    def in_turn(self, waiting: Sequence[Residency], num_in_queue: int) -> Iterator[Residency]:
+        """These waiters, given in queue order, in the order to try them. Each may be admitted meanwhile.
 
         A tenant passes the first in the queue only with a waiter that is at least as urgent.
         """
-        if not waiting or waiting[0].account.num_waiting == len(waiting):
+        if not waiting or waiting[0].account.num_waiting == num_in_queue:
             yield from tuple(waiting)
             return
         queues: defaultdict[Account, deque[Residency]] = defaultdict(deque)

@@ -1,12 +1,13 @@
 """The forms that a prompt may take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from itertools import cycle
 from typing import Any, Self
 
 import attrs
 import msgspec
+import numpy as np
 
 from creche.engine.errors import InvalidRequestError
 
@@ -54,7 +55,11 @@ class Pair:
     @classmethod
     def each(cls, query: str | Sequence[str], documents: str | Sequence[str]) -> list[Self]:
         """One query with each document, or each query with the document at its own index."""
-        queries, documents = ([x] if isinstance(x, str) else list(x) for x in (query, documents))
+        queries, documents = ([x] if isinstance(x, str) else listed(x) for x in (query, documents))
+        if not (isinstance(queries, list | tuple) and isinstance(documents, list | tuple)):
+            raise InvalidRequestError(
+                "the query and the documents must each be a text or a list of texts", "documents"
+            )
         if len(queries) not in (1, len(documents)):
             problem = f"there are {len(queries)} queries for {len(documents)} documents"
             raise InvalidRequestError(f"{problem}: give one, or one for each", "queries")
@@ -73,15 +78,24 @@ OnePrompt = str | Text | Chat | Sequence[int] | Sequence[ChatMessage]
 Prompt = OnePrompt | Sequence[OnePrompt]
 
 
+def listed(given: Any) -> Any:
+    """An array, a generator or the like as a list. Anything else is returned unchanged."""
+    if isinstance(given, str | bytes | list | tuple | range | Mapping | Set) or not isinstance(given, Iterable):
+        return given
+    return given.tolist() if isinstance(given, np.ndarray) else list(given)
+
+
 def is_many(prompt: object) -> bool:
     """Whether it is a list of prompts, as opposed to one prompt's tokens or messages."""
-    first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
-    return isinstance(first, str | Text | Chat | Pair | list | tuple)
+    if not isinstance(prompt, list | tuple) or not prompt or isinstance(prompt[0], int | Mapping):
+        return False
+    return any(isinstance(item, str | Text | Chat | Pair | list | tuple) for item in prompt)
 
 
 def split_prompts(prompt: Prompt | Sequence[Pair]) -> Sequence[Any]:
     """Return a list of prompts unchanged, and wrap a single prompt in a list."""
-    return prompt if is_many(prompt) else [prompt]  # type: ignore[return-value]
+    given = listed(prompt)
+    return given if is_many(given) else [given]  # type: ignore[no-any-return]
 
 
 def explicit(prompt: object) -> object:

@@ -1,3 +1,4 @@
+import attrs
 import pytest
 import trio
 
@@ -124,3 +125,24 @@ async def test_a_load_that_is_refused_changes_nothing(autojump_clock):
     with pytest.raises(creche.StartupError, match="--lora-modules a: "):
         async with open_simulated_engine(enable_lora=True, lora_modules=("a=broken",)):
             pass
+
+
+@pytest.mark.parametrize("own, others", [({"tenant": "y"}, {"tenant": "y"}), ({"priority": -5}, {})])
+async def test_neither_a_lighter_tenant_nor_a_request_that_is_stuck_keeps_a_slot(autojump_clock, own, others):
+    """Base traffic keeps the queue busy, and the first adapter's clients are either favoured or held back."""
+    first = {"tenant": "x"} if "tenant" in own else {"priority": 5}
+    async with engine_with(2, max_loras=1, max_num_seqs=8) as engine, trio.open_nursery() as nursery:
+
+        async def keep_asking(number, delay_s, terms):
+            await trio.sleep(delay_s)
+            while True:
+                await asking(engine, number, attrs.evolve(LONG, max_tokens=40), **terms)()
+
+        for client in range(5 if "tenant" in own else 9):
+            nursery.start_soon(keep_asking, None, client * 0.03, others)
+        for client in range(2):
+            nursery.start_soon(keep_asking, 1, 0.5 + client * 0.2, first)
+        await trio.sleep(2)
+        with trio.fail_after(3):
+            await asking(engine, 2, **own)()
+        nursery.cancel_scope.cancel()

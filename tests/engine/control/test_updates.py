@@ -92,3 +92,21 @@ async def test_the_fingerprint_follows_what_changes_bits_and_nothing_else(autoju
         {"max_model_len": 99},
     ]
     assert len({usual, *[await fingerprint(**change) for change in changes]}) == 5
+
+
+@pytest.mark.parametrize("problem", ["'unread' needs the old weights", "the pause keeps"])
+async def test_an_update_gives_up_on_an_answer_that_cannot_end(autojump_clock, problem):
+    endless = Sampling(max_tokens=2000, ignore_eos=True)
+    async with open_simulated_engine() as engine, engine.stream("a", endless, request_id="unread"):
+        async with trio.open_nursery() as nursery:
+
+            async def pause_later():
+                await trio.sleep(0.5)
+                await engine.pause("keep")
+
+            if "pause" in problem:
+                nursery.start_soon(pause_later)
+            with trio.fail_after(20), pytest.raises(creche.InvalidRequestError, match=problem):
+                await engine.update_weights("weights/1")
+        engine.resume()
+        assert (await engine.generate(PROMPT, SHORT)).token_ids == solo(PROMPT, SHORT)

@@ -96,6 +96,10 @@ async def test_an_embedding_model_scores_by_the_cosine(autojump_clock):
         (ENCODER, lambda engine: engine.embed(["a", None]), "prompt 1: input must be text"),
         (ENCODER, lambda engine: engine.embed([[1], [999]]), "prompt 1: token 0"),
         (RERANKER, lambda engine: engine.score("a", [7]), "must be text"),
+        (RERANKER, lambda engine: engine.score("a", {"text": "b"}), "list of texts"),
+        (ENCODER, lambda engine: engine.embed([np.nan, "a"]), "prompt 0: input must be text"),
+        (ENCODER, lambda engine: engine.embed([creche.Pair("a", "b")]), "call score"),
+        (ENCODER, lambda engine: engine.score("q" * 65, ["a", "b"]), "^the query: This model's"),
     ],
 )
 async def test_what_the_model_cannot_do_is_refused(autojump_clock, pooler, call, problem):
@@ -127,3 +131,21 @@ async def test_steps_of_whole_prompts_grow_back_after_memory_ran_out(autojump_cl
     sizes = [sum(row.stop for row in step.rows) for step in tap.steps]
     assert max(sizes) <= 100
     assert max(sizes[-5:]) >= 14
+
+
+async def test_texts_may_come_as_an_array_or_a_generator(autojump_clock):
+    async with pooling_engine(ENCODER) as engine:
+        for texts in (np.array(["a", "b"]), (text for text in "ab"), np.array([[97], [98]])):
+            assert await engine.embed(texts) == approx(np.array([unit("a"), unit("b")]))
+
+
+async def test_a_list_that_has_some_of_its_vectors_is_not_shed(autojump_clock):
+    async with pooling_engine(ENCODER, max_num_queued_reqs=60) as engine, trio.open_nursery() as nursery:
+
+        async def newcomer():
+            await trio.sleep(0.7)
+            with pytest.raises(creche.OverloadedError):
+                await engine.embed("a", tenant="other")
+
+        nursery.start_soon(newcomer)
+        assert len(await engine.embed(TEXTS)) == 60
