@@ -27,9 +27,11 @@ from creche.engine.machine.resources import available_cores
 from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.models.config import GenerationConfig
 from creche.engine.models.hub import token_of
+from creche.engine.models.succession import architecture_of
 from creche.engine.options import Options
 from creche.engine.pooler import Pooler
-from creche.engine.processes.fleet import in_thread, open_fleet
+from creche.engine.processes.fleet import open_fleet
+from creche.engine.processes.threads import in_thread
 from creche.engine.processes.workers import LOADER_COMMAND
 from creche.engine.reporting.incidents import log_incident
 from creche.engine.reporting.observers import Observers
@@ -142,9 +144,9 @@ async def open_parts(
             open_offload=partial(_open_lanes, num_lanes),
             check_grammar=checker.check,
             read_adapter=_not_yet,
-            stage_weights=_not_yet,
+            stage_weights=fleet.stage_weights,
             pooler=config.pooler,
-            description=repr(attrs.evolve(config, foreign=None)),
+            description=repr(architecture_of(config)),
         )
 
 
