@@ -1,6 +1,6 @@
 """What an update of the weights costs a server's clients: python bench/update.py [MODEL [FLAG ...]]
 
-It pushes noisy copies of the model, each into the same folder, while streams of 64 tokens follow one another.
+It pushes noisy copies of the model, each into the same folder, while streams of 32 to 96 tokens come and go.
 """
 
 import shutil
@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
+from random import randint
 
 import httpx
 import torch
@@ -38,7 +39,7 @@ def save_noisy(checkpoint, folder):
 async def keep_streaming(http, streams):
     """Adds to `streams` a list for each: when it was sent, and then when each chunk came."""
     while True:
-        body = {"prompt": fresh(16), "max_tokens": 64, "ignore_eos": True, "stream": True}
+        body = {"prompt": fresh(16), "max_tokens": randint(32, 96), "ignore_eos": True, "stream": True}
         streams.append(times := [trio.current_time()])
         async with http.stream("POST", "/v1/completions", json=body) as reply:
             async for line in reply.raise_for_status().aiter_lines():
