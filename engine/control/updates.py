@@ -22,7 +22,8 @@ class Staged:
     """New weights that have been checked in full, and that no device has yet."""
 
     digest: str
-    commit: Callable[[], None]  # every device that starts from then on has them
+    # Every device that starts after this has them. It may yet refuse, and has then changed nothing.
+    commit: Callable[[], None]
 
 
 StageWeights = Callable[[str], AbstractAsyncContextManager[Staged]]
