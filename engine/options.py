@@ -1,6 +1,9 @@
 """The engine's options: the one source of `open_engine`'s keywords, the flags and docs/options.md."""
 
-from collections.abc import Mapping
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import attrs
@@ -14,6 +17,7 @@ MAX_BATCHED_TOKENS = 65536
 # The most alternatives for a token, whatever `--max-logprobs` says. On a GPU each takes a pass over the logits,
 # which the step's other rows wait for, and on the host each takes 128 bytes of the budget.
 MAX_LOGPROBS = 1024
+MAX_LORA_RANK = 512
 
 
 def option(
@@ -23,6 +27,7 @@ def option(
     *,
     env: str | None = None,
     synonyms: Mapping[str, str] | None = None,
+    converter: Callable[[Any], object] | None = None,
 ) -> Any:
     """A field of an `OptionGroup`.
 
@@ -35,7 +40,7 @@ def option(
 
     return attrs.field(
         default=default,
-        converter=usual_name if synonyms else None,
+        converter=usual_name if synonyms else converter,
         validator=check,
         repr=not check.secret,
         metadata={"help": help, "env": env, "synonyms": synonyms or {}},
@@ -44,6 +49,35 @@ def option(
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _lora_modules(given: object) -> object:
+    """Brings each form to a tuple of NAME=PATH. What is in no known form is left for the validator."""
+    if isinstance(given, Mapping):
+        given = [{"name": name, "path": path} for name, path in given.items()]
+    items = [given] if isinstance(given, str) else () if given is None else given
+    if not isinstance(items, list | tuple):
+        return given
+    return tuple(_lora_module(item) for item in items if item != "")  # Helm charts pass an empty word for none
+
+
+def _lora_module(item: object) -> object:
+    try:
+        fields = json.loads(item) if isinstance(item, str) else item
+    except (ValueError, RecursionError):
+        return item
+    # vLLM shows a `base_model_name` in its list of models. Here an adapter's parent is always the served model.
+    if not isinstance(fields, Mapping) or fields.keys() - {"base_model_name"} != {"name", "path"}:
+        return item
+    name, path = fields["name"], fields["path"]
+    is_valid = isinstance(name, str) and "=" not in name and isinstance(path, str | os.PathLike)
+    return f"{name}={os.fspath(path)}" if is_valid else item
+
+
+LORA_MODULE = checks.Check(
+    """NAME=PATH or {"name": NAME, "path": PATH}, with no = in the name""",
+    lambda x: checks.text(8192).accepts(x) and all(x.partition("=")) and not x.lstrip().startswith("{"),
+)
 
 
 class OptionGroup:
@@ -258,10 +292,16 @@ class Options(OptionGroup):
 
     enable_lora: bool = option(False, checks.BOOLEAN, "Serve LoRA adapters beside the model. See adapters.md.")
     lora_modules: tuple[str, ...] = option(
-        (), checks.several(checks.text(8192), 1024), "Adapters to load at the start, each as NAME=PATH."
+        (),
+        checks.several(LORA_MODULE, 1024),
+        "Adapters to load at the start: NAME=PATH for each, or a JSON object with its `name` and `path`. "
+        "In Python, a dict of paths by name will do.",
+        converter=_lora_modules,
     )
     max_loras: int = option(4, checks.integer(1, 256), "The most adapters in a step. Any others take turns.")
-    max_lora_rank: int = option(16, checks.integer(1, 512), "The highest rank that an adapter may have.")
+    max_lora_rank: int = option(
+        16, checks.integer(1, MAX_LORA_RANK), "The highest rank that an adapter may have."
+    )
 
     step_timeout: float = option(
         60.0,
@@ -289,6 +329,11 @@ class Options(OptionGroup):
             )
         if backend == "uni" and self.tensor_parallel_size > 1:
             raise self.refusal("distributed_executor_backend", "uni runs one rank: use mp for more")
+        if self.lora_modules and not self.enable_lora:
+            raise self.refusal("lora_modules", "needs --enable-lora")
+        for name, count in Counter(module.partition("=")[0] for module in self.lora_modules).items():
+            if count > 1:
+                raise self.refusal("lora_modules", f"has the name {name!r} more than once")
 
     @property
     def num_adapter_slots(self) -> int:

@@ -8,6 +8,7 @@ from creche.kernels.cpu.library import KEY_STRIP
 Activation = Literal["gelu", "gelu_tanh", "relu", "tanh"]  # what a product can end with
 
 GROUP_SIZE = 32  # weights that are quantized at load share a scale in groups of this size, as do their inputs
+LOW_RANK_PANEL = 32  # an adapter's outputs are kept in panels of this many
 NOT_BUILT = (
     "THE NATIVE KERNELS WERE NOT BUILT. The reference back end is several times slower, takes twice the "
     "memory, and lets answers change with the batch. Install a C++ compiler, then reinstall creche."

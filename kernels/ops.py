@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from creche.kernels.choice import Activation
+from creche.kernels.low_rank import LowRank
 from creche.kernels.quantized import Quantized
 
 Weight = Tensor | Quantized  # [outputs, inputs]
@@ -30,6 +31,7 @@ class Matrix:
     bias: Tensor | None = None
     order: Tensor | None = None  # see Quantized
     scales: Tensor | None = None  # of quantized weights, if the layout keeps them apart from `data`
+    low_rank: LowRank | None = None
 
 
 @attrs.frozen(eq=False)
@@ -132,7 +134,7 @@ class Ops(Protocol):
         """Norm `x` in place, and copy it to `out`."""
 
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        """out = x @ matrix.T. Every product adds the matrix's bias, if it has one."""
+        """out = x @ matrix.T. Every product adds the matrix's bias and each line's adapter, if it has any."""
 
     def add_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         """out += x @ matrix.T"""

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from creche.kernels.choice import Activation
+from creche.kernels.low_rank import NO_SLOT, LowRank
 from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, LayerNorm, Matrix, Weight
 from creche.kernels.quantized import Quantized, round_inputs
 
@@ -145,7 +146,19 @@ class ReferenceOps:
 
 
 def _product(x: Tensor, matrix: Matrix) -> Tensor:
-    return functional.linear(round_inputs(x) if matrix.format == ROUNDS_INPUTS else x, matrix.data, matrix.bias)
+    sums = functional.linear(round_inputs(x) if matrix.format == ROUNDS_INPUTS else x, matrix.data, matrix.bias)
+    if matrix.low_rank:
+        _add_deltas(sums, x, matrix.low_rank)
+    return sums
+
+
+def _add_deltas(sums: Tensor, x: Tensor, low_rank: LowRank) -> None:
+    slots = low_rank.slots[: len(x)]
+    for slot in set(slots.tolist()) - {NO_SLOT}:
+        lines = slots == slot
+        for part, columns in enumerate(sums.split_with_sizes(low_rank.widths, dim=1)):
+            a, b = low_rank.read(slot, part)
+            columns[lines] += (x[lines] @ a.T * low_rank.scales[slot, part]) @ b
 
 
 def _whole_rows(batch: Batch) -> list[slice]:

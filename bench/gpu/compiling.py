@@ -20,10 +20,13 @@ from llama_8b import SHAPE
 from triton.backends.compiler import GPUTarget
 
 import creche
+from creche.engine.models.adapters.targets import adaptable
 from creche.engine.models.assembly import Assembly
 from creche.engine.models.layers import Activations
 from creche.engine.models.recognition import read_model_config
+from creche.engine.models.sharding import whole
 from creche.engine.models.weights import DummyWeights
+from creche.engine.worker.adapters import AdapterSpec, AdapterStore
 from creche.engine.worker.gpu.cuda import Cuda, Interpreted
 from creche.engine.worker.gpu.driver import GpuDriver
 from creche.kernels.gpu.ops import TritonOps, score_width
@@ -41,12 +44,13 @@ QUARTER_OF_70B = {
     "num_key_value_heads": 2,
 }
 AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
-MODELS = [  # each with its dtype, and whether it is deterministic
-    (EIGHT_B, torch.bfloat16, True),
-    (EIGHT_B, torch.bfloat16, False),
-    (EIGHT_B | QUARTER_OF_70B | AWQ, torch.float16, True),
-    (EIGHT_B | {"model_type": "mixtral", "vocab_size": 32000}, torch.bfloat16, True),
+MODELS = [  # each with its dtype, whether it is deterministic, and whether it has adapters
+    (EIGHT_B, torch.bfloat16, True, False),
+    (EIGHT_B, torch.bfloat16, False, False),
+    (EIGHT_B | QUARTER_OF_70B | AWQ, torch.float16, True, False),
+    (EIGHT_B | {"model_type": "mixtral", "vocab_size": 32000}, torch.bfloat16, True, False),
 ]
+ADAPTED = EIGHT_B, torch.bfloat16, True, True
 
 
 @attrs.frozen(eq=False)
@@ -90,13 +94,16 @@ def recording_ops(dtype, chip, launches, **settings):
     return TritonOps(torch.device("meta"), dtype, 131072, chip, launch=launch, **settings)
 
 
-def variants(fields, dtype, deterministic, chip):
+def variants(fields, dtype, deterministic, has_adapters, chip):
     """The launches of the warm-up's steps, and those of steps of any size, each by its variant."""
     ops = recording_ops(dtype, chip, launches := [], deterministic=deterministic)
     with tempfile.TemporaryDirectory() as folder, torch.device("meta"):
         Path(folder, "config.json").write_text(json.dumps(fields))
         config = read_model_config(Path(folder))
         decoder = Assembly(config, DummyWeights(()), ops, dtype, None, lambda size: None).decoder(131072)
+    if has_adapters:
+        spec = AdapterSpec([adaptable(config, 0, whole(config))], str(dtype).removeprefix("torch."))
+        decoder = AdapterStore(decoder, spec, creche.Options(enable_lora=True)).decoder
     caches = ops.empty((1, 2, 30000, config.num_kv_heads, 16, 128), dtype)
     driver = GpuDriver(Interpreted(), decoder, creche.Options())
 
@@ -157,11 +164,11 @@ def _compile(number):
     )
 
 
-def compile_models(capability, chip):
+def compile_models(capability, chip, models):
     """Returns the compiled kernels, and the variants that a step could need and warm-up would miss."""
     pretend(capability)
     warm, unwarmed = encoder_variants(chip), set()
-    for model in MODELS:
+    for model in models:
         warmed, used = variants(*model, chip)
         warm, unwarmed = warm | warmed, unwarmed | used.keys() - warmed.keys()
     return list(compile_all(warm.values())), unwarmed
@@ -174,7 +181,9 @@ def this_chip():
 
 def check(setting, verdicts):
     for capability, chip in [apart(this_chip)] if setting.device == "cuda" else CHIPS.items():
-        kernels, unwarmed = apart(compile_models, capability, chip)
+        # Adapters nearly double the products, so a rehearsal tries them only on the chip with the least room.
+        models = [*MODELS, ADAPTED] if setting.device == "cuda" or capability == 86 else MODELS
+        kernels, unwarmed = apart(compile_models, capability, chip, models)
         print(f"sm_{capability}, Triton {triton.__version__}: {len(kernels)} variants")
         for name in sorted({kernel.name for kernel in kernels}):
             own = [kernel for kernel in kernels if kernel.name == name]

@@ -8,11 +8,12 @@ from creche.engine.errors import StartupError
 from creche.engine.machine.footprint import Footprint, Panels
 from creche.engine.machine.gpus import Gpu
 from creche.engine.machine.resources import available_cores
+from creche.engine.models.adapters.targets import all_adaptable
 from creche.engine.models.caches import CacheSpec, cache_specs, itemsize
 from creche.engine.models.config import ModelConfig
 from creche.engine.models.sharding import Shard, shards_of
 from creche.engine.options import Options
-from creche.kernels.choice import BackendError, resolve
+from creche.kernels.choice import LOW_RANK_PANEL, BackendError, resolve
 from creche.kernels.cpu.library import load_library, usable_libraries
 
 GIB = 2**30
@@ -72,6 +73,23 @@ class Sizing:
         return others + self._footprint.num_bytes
 
     @property
+    def adapter_dtype(self) -> str:
+        """An adapter is small, so --dtype float32 keeps every bit of it, whatever the checkpoint's type."""
+        return self.kv_dtype
+
+    @property
+    def adapter_bytes(self) -> int:
+        """Of all the slots for adapters, when each is full."""
+        if not self.options.enable_lora:
+            return 0
+        width = sum(
+            len(part.inputs) + len(part.outputs) + -len(part.outputs) % LOW_RANK_PANEL
+            for parts in all_adaptable(self.config, self.shard)
+            for part in parts
+        )
+        return self.options.max_loras * self.options.max_lora_rank * width * itemsize(self.adapter_dtype)
+
+    @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         return cache_specs(self.shard.narrow(self.config), self.kv_dtype)
 
@@ -87,7 +105,9 @@ class Sizing:
 
     def num_blocks(self, available_bytes: int) -> int:
         widths = self.shard.narrow(self.config).activation_widths
-        model_bytes = self.weight_bytes + self.options.max_num_batched_tokens * sum(widths) * 4
+        model_bytes = (
+            self.weight_bytes + self.adapter_bytes + self.options.max_num_batched_tokens * sum(widths) * 4
+        )
         count = self.num_neighbours
         model_bytes = count * model_bytes + (count - 1) * RANK_BYTES
         return size_pool(
@@ -116,7 +136,8 @@ class Sizing:
             raise StartupError(
                 f"not enough GPU memory: the model takes {used_bytes / GIB:.2f} of {total_bytes / GIB:.2f} "
                 f"GiB, which leaves {max(budget, 0) / GIB:.2f} for the pool; raise --gpu-memory-utilization, "
-                "lower --num-gpu-blocks-override, stop other programs or use a smaller model"
+                f"lower {'--max-loras or ' * options.enable_lora}--num-gpu-blocks-override, "
+                "stop other programs or use a smaller model"
             )
         _check_longest_fits(options, num_blocks)
         return num_blocks
@@ -197,6 +218,8 @@ def size_pool(options: Options, context_length: int, available: int, model_bytes
     if num_blocks < 1 or num_blocks * block_bytes > left:
         needs = f"{(model_bytes + RESERVE_BYTES) / GIB:.2f} GiB for the model"
         remedies = "free some, raise the container's limit or use a smaller model"
+        if options.enable_lora:
+            needs += " with --max-loras slots of --max-lora-rank"
         if swap_bytes:
             needs += f", {swap_bytes / GIB:.2f} GiB for --swap-space"
         if options.num_gpu_blocks_override:

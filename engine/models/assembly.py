@@ -111,7 +111,7 @@ class Assembly:
         bias = self._bias(*parts)
         gate_up = self.ops.pack_gated(gate, up, None if bias is None else bias.view(2, -1)[:, own].flatten())
         down = read_quantized(self.weights, quant_format, layout.down, inputs_sorted=True)
-        return Mlp(gate_up, self.ops.pack(down, self._bias(layout.down)))
+        return Mlp(gate_up, self.ops.pack(down, self._bias(layout.down)), units=own)
 
     def _weight(self, projection: Projection) -> Weight:
         self.on_read(projection.size)

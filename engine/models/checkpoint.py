@@ -1,13 +1,22 @@
 """From a model's name to its config and its files."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 from creche.engine.errors import StartupError
+from creche.engine.models.adapters import settings as adapter_settings
+from creche.engine.models.adapters.reading import read_from
+from creche.engine.models.adapters.targets import check_takes_adapters
 from creche.engine.models.config import GenerationConfig, ModelConfig, read_json
-from creche.engine.models.files import check_has_config, choose_dense_files, choose_weight_files
+from creche.engine.models.files import (
+    check_has_config,
+    choose_dense_files,
+    choose_weight_files,
+    has_own_weights,
+)
 from creche.engine.models.generation import read_generation_config
 from creche.engine.models.hub import (
     MODULE_CONFIGS,
@@ -21,7 +30,12 @@ from creche.engine.models.overrides import read_config_fields
 from creche.engine.models.pooling import sentence_files
 from creche.engine.models.recognition import read_model_config
 from creche.engine.models.tying import settle_tying
-from creche.engine.options import Options
+from creche.engine.options import MAX_LORA_RANK, Options
+from creche.engine.tuning import Adapter
+
+log = logging.getLogger(__name__)
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 @attrs.frozen
@@ -31,24 +45,41 @@ class Checkpoint:
     config: ModelConfig
     generation: GenerationConfig
     files: tuple[Path, ...]  # of the weights
+    adapter: Adapter | None = None  # for every request: the model that was named is one, or has one beside it
+
+    def overrides(self, options: Options) -> dict[str, Any]:
+        """The options that make room for the adapter."""
+        if self.adapter is None:
+            return {}
+        return {"enable_lora": True, "max_lora_rank": max(options.max_lora_rank, self.adapter.rank)}
 
 
 def find_checkpoint(model: str, options: Options) -> Checkpoint:
     """Blocks while it downloads. A model that cannot run is refused before its weights are fetched."""
-    repository = open_repository(model, options)
+    named = repository = open_repository(model, options)
+    check_cached(named, [adapter_settings.FILE], options)
+    tuned = named if adapter_settings.FILE in named.files else None
+    if tuned and not has_own_weights(tuned):
+        repository = _open_base(tuned, options)
+    elif tuned:
+        log.warning("%s has an adapter beside its weights, which is applied to every request", model)
     check_cached(
         repository, ["config.json", "generation_config.json", *sentence_files.FILES, MODULE_CONFIGS], options
     )
     check_has_config(repository)
     folder = repository.folder
     config = read_model_config(folder, options.hf_overrides, options)
-    generation = read_generation_config(folder, options)
-    tokenizer_folder = _find_tokenizer(repository, options)
+    if tuned or options.enable_lora:
+        check_takes_adapters(config, f"the adapter in {model}" if tuned else "--enable-lora")
+    adapter = read_from(tuned, config, options, max_rank=MAX_LORA_RANK) if tuned else None
+    generation = read_generation_config(folder, options, tuned.folder if tuned else None)
+    has_tokenizer = "tokenizer_config.json" in named.files and named.files.intersection(TOKENIZER_FILES)
+    tokenizer_folder = _find_tokenizer(named if has_tokenizer else repository, options)
     if options.load_format == "dummy":
-        return Checkpoint(folder, tokenizer_folder, config, generation, files=())
+        return Checkpoint(folder, tokenizer_folder, config, generation, files=(), adapter=adapter)
 
-    named = read_config_fields(folder, options.hf_overrides).get("transformers_weights")
-    chosen = choose_weight_files(repository, named)
+    entry = read_config_fields(folder, options.hf_overrides).get("transformers_weights")
+    chosen = choose_weight_files(repository, entry)
     if config.foreign and not chosen.entry:
         raise StartupError(
             f"{model} has shards but no index of them, which transformers needs: download or save it again"
@@ -58,7 +89,23 @@ def find_checkpoint(model: str, options: Options) -> Checkpoint:
         config = attrs.evolve(config, foreign=attrs.evolve(config.foreign, weights_entry=chosen.entry))
     elif config.pooler is None:
         config = settle_tying(config, files)
-    return Checkpoint(folder, tokenizer_folder, config, generation, files=files)
+    return Checkpoint(folder, tokenizer_folder, config, generation, files=files, adapter=adapter)
+
+
+def _open_base(tuned: Repository, options: Options) -> Repository:
+    settings = adapter_settings.read_settings(tuned.folder)
+    remedy = f"serve its base model with --enable-lora --lora-modules NAME={tuned.name}"
+    if not (name := settings.base_model_name_or_path):
+        raise StartupError(f"{tuned.name} is an adapter, and does not name its base model: {remedy}")
+    try:
+        base = open_repository(name, attrs.evolve(options, revision=settings.revision))
+    except StartupError as error:
+        raise StartupError(f"{tuned.name} is an adapter, whose base {error}. Or {remedy}") from error
+    if adapter_settings.FILE in base.files:
+        raise StartupError(
+            f"{tuned.name} is an adapter on another, in {name}: merge that one into its own base"
+        )
+    return base
 
 
 def _find_tokenizer(repository: Repository, options: Options) -> Path:

@@ -1,6 +1,6 @@
 """The decoder of every native family, written once in terms of the ops. With other parts, it is an encoder."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
@@ -12,7 +12,7 @@ from creche.engine.models.layers import Activations, Layer, Norm
 from creche.kernels.ops import Batch, Matrix, Ops
 
 
-class AnyDecoder(Protocol):
+class AnyDecoder(Hashable, Protocol):
     """What the runner needs: our decoder, or one of transformers'."""
 
     @property

@@ -26,7 +26,6 @@ PICKLES = (
     "since a pickle can run code. Use a revision that has them, or convert it",
 )
 OTHER_FORMATS = (
-    (r"adapter_config\.json", "is an adapter, not a whole model: merge it into its base model, and give that"),
     (r".*\.gguf", "is in the GGUF format, which creche does not read: use the model's safetensors release"),
     (
         r"params\.json|consolidated.*\.safetensors",
@@ -50,6 +49,14 @@ def check_has_config(repository: Repository) -> None:
     """Name the format of a model that has no config.json because it is not in transformers' format."""
     if "config.json" not in repository.files and (refusal := _other_format(repository, OTHER_FORMATS)):
         raise refusal
+
+
+def has_own_weights(repository: Repository) -> bool:
+    """Whether it holds a model. Some trainers save a config.json beside an adapter, with no such weights."""
+    files = (file for file in repository.files if "/" not in file and not file.startswith(NOT_THE_MODEL))
+    return "config.json" in repository.files and any(
+        file.endswith((".safetensors", INDEX_SUFFIX)) or file.startswith("pytorch_model") for file in files
+    )
 
 
 def choose_weight_files(repository: Repository, named: object = None) -> WeightFiles:

@@ -31,10 +31,16 @@ NEUTRAL = {
 }
 
 
-def read_generation_config(folder: Path, options: Options) -> GenerationConfig:
-    """Sampling defaults from the model, from nowhere (`vllm`) or from another folder; and every EOS id."""
+def read_generation_config(
+    folder: Path, options: Options, adapter_folder: Path | None = None
+) -> GenerationConfig:
+    """Sampling defaults from the model, from nowhere (`vllm`) or from another folder; and every EOS id.
+
+    An adapter that is served as the model may have its own.
+    """
     model = _parse(read_config_fields(folder, options.hf_overrides), folder / "config.json")
-    own = _read(folder / FILE) if (folder / FILE).exists() else model
+    paths = [place / FILE for place in (adapter_folder, folder) if place and (place / FILE).exists()]
+    own = _read(paths[0]) if paths else model
     source = options.generation_config
     chosen = own if source == "auto" else GenerationConfig()
     if source not in ("auto", "vllm"):

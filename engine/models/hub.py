@@ -25,11 +25,13 @@ class Repository:
     outage: str | None = None  # why the hub gave no answer, if only its cache is in use
 
 
-def open_repository(name: str, options: Options) -> Repository:
-    """Blocks while it downloads everything but the weights."""
+def open_repository(
+    name: str, options: Options, what: str = "model", marker: str = "config.json"
+) -> Repository:
+    """Blocks while it downloads everything but the weights. Messages call it `what`, which has `marker`."""
     local = Path(name).expanduser()
     if not name or local.is_file():
-        raise StartupError(f"{name!r} is not a model: give a hub name, or the folder that holds config.json")
+        raise StartupError(f"{name!r} is not a {what}: give a hub name, or the folder that holds {marker}")
     if local.is_dir():
         return Repository(name, local.resolve(), _files_in(local))
 
@@ -39,7 +41,7 @@ def open_repository(name: str, options: Options) -> Repository:
     try:
         files = HfApi().list_repo_files(name, revision=options.revision, token=token)
     except Exception as error:
-        return _open_cached(name, options, error)
+        return _open_cached(name, options, error, what)
     patterns = [*SMALL_FILES, "*.py"] if options.trust_remote_code else SMALL_FILES
     nested = [*TEMPLATE_FILES, MODULE_CONFIGS]
     small = [file for file in files if _matches(file, nested if "/" in file else patterns)]
@@ -84,12 +86,12 @@ def token_of(options: Options) -> str | None:
     return token or None
 
 
-def _open_cached(name: str, options: Options, cause: Exception) -> Repository:
+def _open_cached(name: str, options: Options, cause: Exception, what: str) -> Repository:
     """Whatever the cache holds. Another program may have filled it, with only the files that it needed."""
     try:
         folder = _cached_folder(name, options, [])
     except Exception:
-        raise _refusal(name, options, cause) from _shown(cause, options)
+        raise _refusal(name, options, cause, what) from _shown(cause, options)
     return Repository(name, folder, _files_in(folder), on_hub=True, outage=_redacted(cause, options))
 
 
@@ -130,18 +132,18 @@ def _download(name: str, options: Options, files: Sequence[str], *, show_bar: bo
     return Path(folder)
 
 
-def _refusal(name: str, options: Options, error: Exception) -> StartupError:
+def _refusal(name: str, options: Options, error: Exception, what: str = "model") -> StartupError:
     from huggingface_hub import errors
 
     if isinstance(error, errors.HFValidationError):
-        return StartupError(f"model {name!r} is neither a folder nor a hub name such as org/model")
+        return StartupError(f"{what} {name!r} is neither a folder nor a hub name such as org/model")
     if isinstance(error, errors.GatedRepoError):
         remedy = "with the account of --hf-token" if options.hf_token else "and set HF_TOKEN"
-        return StartupError(f"model {name!r} is gated: accept its terms on the hub {remedy}")
+        return StartupError(f"{what} {name!r} is gated: accept its terms on the hub {remedy}")
     if isinstance(error, errors.RevisionNotFoundError):
-        return StartupError(f"model {name!r} has no revision {options.revision!r}: check --revision")
+        return StartupError(f"{what} {name!r} has no revision {options.revision!r}: check --revision")
     return StartupError(
-        f"model {name!r} is not a folder and could not be fetched from the hub; check the name, "
+        f"{what} {name!r} is not a folder and could not be fetched from the hub; check the name, "
         f"{'--hf-token' if options.hf_token else 'HF_TOKEN'} and the network ({_redacted(error, options)})"
     )
 

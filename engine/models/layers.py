@@ -103,6 +103,7 @@ class PlainMlp:
 class Mlp:
     gate_up: Matrix
     down: Matrix
+    units: Tensor | None = None  # the inner units that this rank holds, if they are not its shard's range
 
     def add(self, ops: Ops, x: Activations) -> None:
         ops.gated_linear(x.gated, x.normed, self.gate_up)

@@ -108,6 +108,12 @@ def check_needless(unread: Sequence[str], cut_from: int | None) -> None:
         raise StartupError(f"the checkpoint has an extra tensor {name}: {MISMATCH}")
 
 
+def check_is_no_pointer(path: str) -> None:
+    with open(path, "rb") as raw:
+        if raw.read(64).startswith(b"version https://git-lfs"):
+            raise StartupError(f"{path} is only a Git LFS pointer: run `git lfs pull` there")
+
+
 def _entries(path: str) -> Iterator[Entry]:
     try:
         with safe_open(path, framework="numpy") as file:
@@ -117,9 +123,7 @@ def _entries(path: str) -> Iterator[Entry]:
     except (SafetensorError, OSError) as error:
         if not os.access(path, os.R_OK):
             raise StartupError(f"cannot read {path}: check that it is there, and its permissions") from error
-        with open(path, "rb") as raw:
-            if raw.read(64).startswith(b"version https://git-lfs"):
-                raise StartupError(f"{path} is only a Git LFS pointer: run `git lfs pull` there") from error
+        check_is_no_pointer(path)
         raise StartupError(f"{path} is damaged; download it again ({first_line(error)})") from error
 
 

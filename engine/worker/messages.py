@@ -11,7 +11,7 @@ A loader for new weights is first sent an `Audition`, and answers with a `ModelR
 
 from collections.abc import Sequence
 
-from creche.engine.device.protocol import Copy, Message
+from creche.engine.device.protocol import Message, Transfer
 from creche.engine.grammars.compiler import Vocabulary
 from creche.engine.machine.gpus import Gpu
 from creche.engine.models.config import ModelConfig
@@ -94,6 +94,7 @@ class Forward(Message, frozen=True):
     # the line of that step's logits to take it from, or -1 if it is known.
     feed: Sequence[int] = ()
     places: Sequence[int] = ()  # for an encoder, one for each token but the padding
+    adapter_slots: Sequence[int] = ()  # one for each token, unless none of them has an adapter
 
 
 class Project(Message, frozen=True):
@@ -102,4 +103,4 @@ class Project(Message, frozen=True):
     indices: list[int]
 
 
-Instruction = Forward | Project | Copy
+Instruction = Forward | Project | Transfer

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from creche.engine.grammars.compiler import Matchers
 from creche.engine.machine.resources import available_memory_bytes, return_freed_memory
 from creche.engine.machine.sizing import GIB, Sizing, size_up
+from creche.engine.models.adapters.targets import adaptable
 from creche.engine.models.assembly import Assembly
 from creche.engine.models.caches import CacheSpec
 from creche.engine.models.decoder import AnyDecoder, Decoder
@@ -23,6 +24,7 @@ from creche.engine.models.sharded import ShardedDecoder
 from creche.engine.models.sharding import split_vocabulary
 from creche.engine.models.weights import DummyWeights, Weights
 from creche.engine.options import Options
+from creche.engine.worker.adapters import AdapterSpec
 from creche.engine.worker.driver import CpuDriver, Driver
 from creche.engine.worker.messages import Assignment
 from creche.engine.worker.ranks.group import Group
@@ -47,6 +49,7 @@ class LoadedModel:
     group: Group | None = None
     identity: Identity | None = None
     store: KvStore | None = None  # one that outlives the worker; without it, the runner makes its own
+    adapter_spec: AdapterSpec | None = None
 
     @property
     def speculates(self) -> bool:
@@ -148,6 +151,8 @@ def complete_model(
         f"Back end {backend}; weights {sizing.weights_format}, {sizing.weight_bytes / GIB:.2f} GiB; "
         f"{sizing.describe_kv(num_blocks)}"
     )
+    if options.enable_lora:
+        summary += f"; {options.max_loras} slots for adapters in up to {sizing.adapter_bytes / GIB:.2f} GiB"
     matchers = None
     # If the vocabulary does not load, the sandbox fails in the same way, and refuses requests with a grammar.
     with suppress(ValueError):
@@ -165,4 +170,12 @@ def complete_model(
         summary=summary,
         warning=sizing.warning,
         matchers=matchers,
+        adapter_spec=adapter_spec(sizing),
     )
+
+
+def adapter_spec(sizing: Sizing) -> AdapterSpec | None:
+    if not sizing.options.enable_lora:
+        return None
+    layers = [adaptable(sizing.config, index, sizing.shard) for index in range(sizing.config.num_layers)]
+    return AdapterSpec(layers, sizing.adapter_dtype)

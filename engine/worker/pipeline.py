@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
-from creche.engine.device.protocol import Answer, Copied, Copy, RowResult, StepResult
+from creche.engine.device.protocol import Answer, Copied, RowResult, StepResult, Transfer
 from creche.engine.worker.backlog import Backlog, ReadyRow
 from creche.engine.worker.drafting.speculator import Speculator
 from creche.engine.worker.driver import Fence
@@ -67,9 +67,9 @@ class Pipeline:
         command = backlog.take(self._running_rows)
         if self._running is None:
             self._began = time.perf_counter()
-        if isinstance(command, Copy):
+        if isinstance(command, Transfer):
             self._answer()
-            self._running = runner.copy(command)
+            self._running = runner.transfer(command)
             if not runner.overlaps:
                 self._answer()
         elif runs_alone or not command:

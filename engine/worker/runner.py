@@ -10,9 +10,22 @@ import attrs
 import torch
 from torch import Tensor
 
-from creche.engine.device.protocol import Copy, DeviceInfo, Logprob, Opening, Recipe, RowResult, Speed, Steering
+from creche.engine.device.protocol import (
+    Copy,
+    DeviceInfo,
+    Fill,
+    Logprob,
+    Opening,
+    Recipe,
+    RowResult,
+    Speed,
+    Steering,
+    Transfer,
+)
+from creche.engine.models.decoder import AnyDecoder
 from creche.engine.models.layers import Activations
 from creche.engine.pooler import Pooler
+from creche.engine.worker.adapters import AdapterStore
 from creche.engine.worker.backlog import ReadyRow
 from creche.engine.worker.drafting.checking import FindLate, check_drafts, parts_of
 from creche.engine.worker.driver import Fence
@@ -21,6 +34,7 @@ from creche.engine.worker.model import LoadedModel
 from creche.engine.worker.sampler import Line, Reading, lines_of
 from creche.engine.worker.steering import Steerer
 from creche.engine.worker.tables import PADDING_START, BlockTables
+from creche.kernels.low_rank import NO_SLOT
 from creche.kernels.ops import Batch
 
 MAX_DRAFT_LINES = 64
@@ -66,7 +80,10 @@ class Runner:
         self._picked = Activations.empty(config, ops, driver.max_lines)  # of the tokens that need logits
         self._logits = ops.empty((driver.max_lines, config.head_size), torch.float32)
 
-        # Recordings by size. Unbounded on a GPU, where evicting one would discard its CUDA graph.
+        self._adapters = AdapterStore(decoder, model.adapter_spec, options) if model.adapter_spec else None
+        self._adapter_slots: Sequence[int] = ()  # of the last forward pass
+
+        # Recordings by size and decoder. Unbounded on a GPU, where evicting one would discard its graph.
         self._forward = lru_cache(maxsize=None if driver.warm_sizes else 128)(self._record_forward)
         self._head = cache(self._record_head)
         self._offsets: dict[
@@ -111,6 +128,7 @@ class Runner:
                 table_blocks=tables.blocks,
                 feed=[fed.get(index, -1) for index in range(max(fed, default=-1) + 1)],
                 places=self._places(rows),
+                adapter_slots=_adapter_slots(rows, num_padding),
             )
         )
 
@@ -138,19 +156,28 @@ class Runner:
         """The logits of up to `max_lines` tokens of the last forward pass. The next call overwrites them."""
         self._tell(Project(indices))
         size = self._driver.padded(len(indices))
-        replay, hidden, logits = self._head(size)
-        self._driver.pick(hidden, self._activations.hidden, indices + [0] * (size - len(indices)))
+        padded = indices + [0] * (size - len(indices))
+        # The last feed-forward has yet to run on these lines, so they still need their adapters.
+        decoder = self._decoder_for(self._adapter_slots and [self._adapter_slots[index] for index in padded])
+        replay, hidden, logits = self._head(size, decoder)
+        self._driver.pick(hidden, self._activations.hidden, padded)
         replay()
         return logits if size == len(indices) else logits[: len(indices)]
 
-    def copy(self, copy: Copy) -> Fence:
-        self._tell(copy)
-        return self._driver.copy(self.store.pairs(copy), to_host=copy.to_host)
+    def transfer(self, transfer: Transfer) -> Fence:
+        self._tell(transfer)
+        if isinstance(transfer, Copy):
+            return self._driver.copy(self.store.pairs(transfer), to_host=transfer.to_host)
+        assert self._adapters is not None
+        self._adapters.fill(transfer)
+        return self._driver.fence()
 
     def warm_up(self) -> DeviceInfo:
         """Compile and capture all that will run, then time a few steps to give the planner a first `Speed`."""
         for size in self._driver.warm_sizes:
             self._warm(size)
+            if self._adapters:
+                self._warm(size, adapter_slots=[NO_SLOT] * size)
         config, options = self._decoder.config, self._model.options
         per_token = config.num_layer_weights
         sample_cost = config.head_size * config.hidden_size / per_token
@@ -186,9 +213,9 @@ class Runner:
                     self._launch(instruction)
                 case Project():
                     self.logits(instruction.indices)
-                case Copy():
+                case Copy() | Fill():
                     # Rank 0 reports the copy as done for all ranks, so no later step may overtake it here.
-                    self.copy(instruction).synchronize()
+                    self.transfer(instruction).synchronize()
             last.synchronize()
             last = self._driver.fence()
 
@@ -234,7 +261,16 @@ class Runner:
                 driver.feed(token_ids, forward.feed)
             if group is not None:
                 group.share(token_ids)
-        self._forward(len(forward.token_ids))()
+        self._adapter_slots = forward.adapter_slots
+        self._forward(len(forward.token_ids), self._decoder_for(forward.adapter_slots))()
+
+    def _decoder_for(self, adapter_slots: Sequence[int]) -> AnyDecoder:
+        """Sets the slots of the lines that come next. A step with no adapter pays nothing for them."""
+        if not adapter_slots:
+            return self._decoder
+        assert self._adapters is not None
+        self._driver.upload(self._adapters.slots, adapter_slots)
+        return self._adapters.decoder
 
     def _time_step(self, num_tokens: int) -> float:
         token_ids, table = (0,) * num_tokens, [self.store.padding_block]  # the pool may already hold KV
@@ -243,27 +279,38 @@ class Runner:
         self.run([ReadyRow(opening=opening, start=0, token_ids=token_ids, block_table=table, samples=True)])
         return time.perf_counter() - began
 
-    def _warm(self, size: int) -> None:
+    def _warm(self, size: int, adapter_slots: Sequence[int] = ()) -> None:
         """Run a step of nothing but padding, with all that sampling may need."""
-        self._launch(Forward(token_ids=[0] * size, positions=[0] * size, table_starts=[PADDING_START] * size))
+        zeros, starts = [0] * size, [PADDING_START] * size
+        self._launch(Forward(zeros, positions=zeros, table_starts=starts, adapter_slots=adapter_slots))
         steerer = Steerer(Opening(0, (0,), Recipe(max_length=2, steering=Steering(repetition_penalty=2))))
         lines = [Line(index=0, num_top=1, steerer=steerer)] * min(size, self._driver.max_lines)
         self._driver.read(self.logits([0] * len(lines)), lines, first=0)
         self._driver.fence().synchronize()
 
-    def _record_forward(self, size: int) -> Callable[[], None]:
+    def _record_forward(self, size: int, decoder: AnyDecoder) -> Callable[[], None]:
         batch, activations = self._batch.first(size), self._activations.first(size)
-        return self._driver.record(lambda: self._decoder.forward(batch, self.store.layers, activations), size)
+        return self._driver.record(lambda: decoder.forward(batch, self.store.layers, activations), size)
 
-    def _record_head(self, size: int) -> tuple[Callable[[], None], Tensor, Tensor]:
+    def _record_head(self, size: int, decoder: AnyDecoder) -> tuple[Callable[[], None], Tensor, Tensor]:
         """Returns the recording, the hidden states that it reads, and the logits that it writes."""
         picked, logits = self._picked.first(size), self._logits[:size]
 
         def calls() -> None:
-            self._decoder.final_hidden(picked)
-            self._decoder.head(logits, picked)
+            decoder.final_hidden(picked)
+            decoder.head(logits, picked)
 
         return self._driver.record(calls, size), picked.hidden, logits
+
+
+def _adapter_slots(rows: Sequence[ReadyRow], num_padding: int) -> list[int]:
+    slots: list[int] = []
+    if any(row.opening.adapter_slot is not None for row in rows):
+        for row in rows:
+            slot = row.opening.adapter_slot
+            slots += [NO_SLOT if slot is None else slot] * len(row.token_ids)
+        slots += [NO_SLOT] * num_padding
+    return slots
 
 
 def _pooled(rows: Sequence[ReadyRow], parts: Sequence[Tensor], width: int) -> list[RowResult]:

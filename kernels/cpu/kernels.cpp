@@ -6,6 +6,7 @@
 #include "attention.h"
 #include "experts.h"
 #include "linear.h"
+#include "low_rank.h"
 #include "norm.h"
 #include "sample.h"
 #include "whole_rows.h"
@@ -13,7 +14,7 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 struct Call {
-  enum : int64_t { kEmbed, kNorm, kLinear, kRope, kAttend, kSample, kExperts, kLookup, kLayerNorm, kMutual, kPool } kind;
+  enum : int64_t { kEmbed, kNorm, kLinear, kRope, kAttend, kSample, kExperts, kLookup, kLayerNorm, kMutual, kPool, kAdapted } kind;
   union {
     Embed embed;
     Norm norm;
@@ -25,6 +26,7 @@ struct Call {
     LayerNorm layer_norm;
     Mutual mutual;
     Pooling pooling;
+    Adapted adapted;
     int64_t fields[23];
   };
 };
@@ -45,6 +47,7 @@ EXPORT void creche_run(const char* records, int64_t count) {
       case Call::kLayerNorm: layer_norm(call.layer_norm); break;
       case Call::kMutual: attend_mutually(call.mutual); break;
       case Call::kPool: pool_rows(call.pooling); break;
+      case Call::kAdapted: adapted_linear(call.adapted); break;
     }
   }
 }

@@ -15,6 +15,7 @@ struct Linear {
   int64_t num_rows;
   Finish finish;
   Matrix matrix;
+  const float* const* deltas;  // if not null, what each row adds to its sums, or null; gate's come before up's
 };
 
 struct Embed {
@@ -78,6 +79,18 @@ __attribute__((noinline)) inline void finish_tile(const Linear& op, int64_t row,
   }
 }
 
+// sums: [rows][panels][2]
+__attribute__((noinline)) inline void add_deltas(const Linear& op, int64_t row, int rows, int64_t panel, int panels, int64_t gap, Vec* sums) {
+  const bool is_gated = op.finish == Finish::kGate;
+  const int64_t step = is_gated ? kLanes : kPanelWidth, second = is_gated ? op.matrix.num_outputs : kLanes;
+  for (int r = 0; r < rows; r++, sums += 2 * panels) {
+    for (int p = 0; op.deltas[row + r] && p < panels; p++) {
+      const float* deltas = op.deltas[row + r] + (panel + p * gap) * step;
+      sums[2 * p] += load(deltas), sums[2 * p + 1] += load(deltas + second);
+    }
+  }
+}
+
 // One or two panels, which the tiles of a band of rows read in turn. The two lie half the matrix apart, so
 // that from one strip to the next a thread reads two long streams.
 struct Strip {
@@ -95,6 +108,7 @@ __attribute__((noinline)) void linear_tile(const Linear& op, Lines x, int64_t ro
 
   Vec results[R][2 * P];  // a copy, so that the sums stay in registers until here
   UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2 * P; v++) results[r][v] = sums[r][v];
+  if (op.deltas) add_deltas(op, row, R, panel, P, strip.gap, results[0]);
   finish_tile(op, row, R, panel, P, strip.gap, results[0]);
 }
 

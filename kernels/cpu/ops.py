@@ -15,11 +15,14 @@ from creche.kernels.choice import Activation
 from creche.kernels.cpu.arena import Arena
 from creche.kernels.cpu.library import KEY_STRIP, load_library
 from creche.kernels.cpu.packing import DTYPES, Packer, describe
+from creche.kernels.low_rank import LowRank
 from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, LayerNorm, Matrix, Weight
 
 RECORD_BYTES = 192
 
-Kind = IntEnum("Kind", "EMBED NORM LINEAR ROPE ATTEND SAMPLE EXPERTS LOOKUP LAYER_NORM MUTUAL POOL", start=0)
+Kind = IntEnum(
+    "Kind", "EMBED NORM LINEAR ROPE ATTEND SAMPLE EXPERTS LOOKUP LAYER_NORM MUTUAL POOL ADAPTED", start=0
+)
 Finish = IntEnum("Finish", "STORE ADD GATE GELU GELU_TANH RELU TANH", start=0)
 
 
@@ -148,7 +151,12 @@ class NativeOps:
 
     def _linear(self, out: Tensor, x: Tensor, matrix: Matrix, finish: Finish) -> None:
         assert (*out.shape, x.shape[1]) == (x.shape[0], matrix.num_outputs, matrix.num_inputs)
-        self._call(Kind.LINEAR, out, x, x.shape[0], finish, *describe(matrix))
+        fields = x.shape[0], finish, *describe(matrix), 0
+        if matrix.low_rank is None:
+            self._call(Kind.LINEAR, out, x, *fields)
+        else:
+            assert len(x) <= len(matrix.low_rank.slots)
+            self._call(Kind.ADAPTED, out, x, *fields, *_low_rank(matrix.low_rank))
 
     def _call(self, *fields: Tensor | int | float) -> None:
         """Run or record one op. `fields` are its kind and then its C struct's fields; 0 is a null pointer."""
@@ -169,6 +177,11 @@ def _replay(calls: Sequence[Callable[[], object]]) -> None:
 def _address(tensor: Tensor) -> int:
     assert tensor.is_contiguous()
     return tensor.data_ptr()
+
+
+def _low_rank(low_rank: LowRank) -> tuple[Tensor | int, ...]:
+    tensors = low_rank.a, low_rank.b, low_rank.ranks, low_rank.scales, low_rank.slots
+    return *tensors, DTYPES[low_rank.a.dtype], low_rank.max_rank, *low_rank.padded_widths
 
 
 def _paged(qkv: Tensor, cache: Tensor, batch: Batch) -> tuple[Tensor | int, ...]:

@@ -12,10 +12,21 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from creche.kernels.choice import Activation
-from creche.kernels.gpu import attention, packing, per_token, products, routing, sampling, steering, whole_rows
+from creche.kernels.choice import LOW_RANK_PANEL, Activation
+from creche.kernels.gpu import (
+    attention,
+    low_rank,
+    packing,
+    per_token,
+    products,
+    routing,
+    sampling,
+    steering,
+    whole_rows,
+)
 from creche.kernels.gpu.tiles import Chip, Product, Tiles, attention_tiles, padded, product_tiles, row_class
 from creche.kernels.gpu.tuned import TUNED
+from creche.kernels.low_rank import LowRank
 from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, LayerNorm, Matrix, Weight
 
 SPLIT = 512  # the positions in each split of a context: see attention.py
@@ -217,21 +228,44 @@ class TritonOps:
         )
 
     def _linear(self, out: Tensor, x: Tensor, matrix: Matrix, finish: int) -> None:
+        deltas = self._deltas(x, matrix.low_rank, gated=finish == products.GATE) if matrix.low_rank else None
         # cuBLAS would round its sums to 16 bits, which is too coarse for logits and a router's scores.
         exact = finish == products.STORE and out.dtype != x.dtype
         if self.deterministic or exact or matrix.scales is not None or len(x) < MIN_CUBLAS_ROWS:
-            self._product(out, x, matrix, finish, len(x))
-        elif finish == products.STORE and matrix.bias is None:
+            self._product(out, x, matrix, finish, len(x), deltas=deltas)
+        elif finish == products.STORE and matrix.bias is None and deltas is None:
             torch.mm(x, matrix.data.T, out=out)
         else:
-            self._finish(out, (x @ matrix.data.T)[None], matrix, finish)
+            self._finish(out, (x @ matrix.data.T)[None], matrix, finish, deltas)
 
-    def _finish(self, out: Tensor, parts: Tensor, matrix: Matrix, finish: int) -> None:
+    def _deltas(self, x: Tensor, adapters: LowRank, *, gated: bool) -> Tensor:
+        (num_lines, depth), widths, max_rank = x.shape, adapters.widths, adapters.max_rank
+        bk = min(256 // x.itemsize, padded(depth))
+        span = low_rank.span_of(depth, bk)
+        shrunk = self.empty((cdiv(depth, span), num_lines, len(widths), max_rank), torch.float32)
+        deltas = self.empty((num_lines, sum(widths)), torch.float32)
+        common = {"PARTS": len(widths), "BM": low_rank.LINES, "BR": low_rank.RANKS, "enable_fp_fusion": False}
+        self.launch(
+            low_rank.shrink,
+            (num_lines, len(widths) * cdiv(max_rank, low_rank.RANKS), len(shrunk)),
+            *(shrunk, x, adapters.a, adapters.ranks, adapters.slots, num_lines, max_rank, depth),
+            **common | {"SPAN": span, "BK": bk, "num_warps": 2},
+        )
+        self.launch(
+            low_rank.expand,
+            (cdiv(num_lines, low_rank.LINES), cdiv(max(widths), low_rank.COLUMNS), len(widths)),
+            *(deltas, shrunk, adapters.b, adapters.ranks, adapters.scales, adapters.slots),
+            *(num_lines, len(shrunk), max_rank, adapters.b.shape[1], *adapters.padded_widths),
+            **common | {"GATED": gated, "PANEL": LOW_RANK_PANEL, "BN": low_rank.COLUMNS},
+        )
+        return deltas
+
+    def _finish(self, out: Tensor, parts: Tensor, matrix: Matrix, finish: int, deltas: Tensor | None) -> None:
         count, num_rows, width = parts.shape
         self.launch(
             products.finish,
             (num_rows, cdiv(width, ROW_BLOCK)),
-            *(out, parts, matrix.bias, width),
+            *(out, parts, matrix.bias, deltas, width),
             PARTS=count,
             FINISH=finish,
             BLOCK=ROW_BLOCK,
@@ -247,20 +281,21 @@ class TritonOps:
         num_rows: int,
         routes: tuple[Tensor, Tensor] | None = None,
         rows_per_input: int = 1,
+        deltas: Tensor | None = None,
     ) -> None:
         columns, depth, count = matrix.data.shape[-2], matrix.num_inputs, len(routes[1]) if routes else 1
         product = Product(
             row_class(num_rows), columns, depth, x.itemsize, matrix.scales is not None, bool(routes)
         )
         tiles = self.tuned.get((self.chip, product)) or product_tiles(self.chip, product)
-        target, bias, ending = out, matrix.bias, finish
+        target, addends, ending = out, (matrix.bias, deltas), finish
         if tiles.spread:
-            count, bias, ending = product.num_parts, None, products.STORE
+            count, addends, ending = product.num_parts, (None, None), products.STORE
             target = self.empty((count, num_rows, columns), torch.float32)
         self.launch(
             products.product,
             (cdiv(num_rows, tiles.bm), cdiv(columns, tiles.bn), count),
-            *(target, x, matrix.data, matrix.scales, bias, matrix.order, *(routes or (None, None))),
+            *(target, x, matrix.data, matrix.scales, *addends, matrix.order, *(routes or (None, None))),
             *(num_rows, columns, depth),
             FINISH=ending,
             GROUP=matrix.group_size,
@@ -275,7 +310,7 @@ class TritonOps:
             enable_fp_fusion=False,
         )
         if tiles.spread:
-            self._finish(out, target, matrix, finish)
+            self._finish(out, target, matrix, finish, deltas)
 
     def _plan(self, batch: Batch, tile_tokens: int, kv_heads: int) -> Tensor:
         """Layers with the same heads share a plan, which the first of them makes."""

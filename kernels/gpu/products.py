@@ -45,11 +45,15 @@ def _activated(x, FINISH: tl.constexpr):
 
 
 @triton.jit
-def _store(out, sums, bias, row, live, block, N, FINISH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
-    """Add the bias to a tile of sums, and finish and store it. `block` numbers the tile along N."""
+def _store(
+    out, sums, bias, deltas, row, live, block, N, FINISH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
+):
+    """Add the bias and deltas to a tile of sums, and finish and store it. `block` numbers the tile along N."""
     n = block * BN + tl.arange(0, BN)
     if bias is not None:
         sums += tl.load(bias + n, n < N, 0.0)[None, :]
+    if deltas is not None:
+        sums += tl.load(deltas + row[:, None] * N + n[None, :], live[:, None] & (n < N)[None, :], 0.0)
     if FINISH == 2:
         gate, up = tl.split(tl.reshape(sums, (BM, BN // 2, 2)))
         at = block * (BN // 2) + tl.arange(0, BN // 2)
@@ -69,6 +73,7 @@ def product(
     weights,  # [experts, N, K], or int32 [experts, N, K / 8]; in a gated one, gate and up alternate
     scales,  # int32 [experts, N, groups], if the weights are 4-bit
     bias,
+    deltas,  # fp32 [num_rows, N], from adapters
     order,  # [experts, K]: the input that each k multiplies
     choices,  # [experts, num_rows]: each expert's rows of `out`, if there are experts
     counts,  # [experts]: how many of those it has
@@ -119,15 +124,15 @@ def product(
                 sums, earlier = tl.zeros((BM, BN), tl.float32), earlier + sums
     if PART > 0 and not SPREAD:
         sums += earlier
-    _store(out, sums, bias, row, live, tl.program_id(1), N, FINISH, BM, BN)
+    _store(out, sums, bias, deltas, row, live, tl.program_id(1), N, FINISH, BM, BN)
 
 
 @triton.jit
-def finish(out, parts, bias, N, PARTS: tl.constexpr, FINISH: tl.constexpr, BLOCK: tl.constexpr):
+def finish(out, parts, bias, deltas, N, PARTS: tl.constexpr, FINISH: tl.constexpr, BLOCK: tl.constexpr):
     """What `product` does last, for the sums of a spread product or of cuBLAS. parts: [PARTS, rows, N]"""
     row, n = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sums = tl.zeros((1, BLOCK), tl.float32)
     for part in tl.static_range(PARTS):
         at = (part * tl.num_programs(0) + row)[:, None] * N + n[None, :]
         sums += tl.load(parts + at, (n < N)[None, :], 0.0).to(tl.float32)
-    _store(out, sums, bias, row, row >= 0, tl.program_id(1), N, FINISH, 1, BLOCK)
+    _store(out, sums, bias, deltas, row, row >= 0, tl.program_id(1), N, FINISH, 1, BLOCK)

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 KERNELS = {
     *("embed", "rms_norm", "rope_and_store", "plan_attention", "attend", "merge", "product", "finish"),
     *("choose", "group", "combine", "steer", "draw", "score"),
-    *("add_lookup", "layer_norm", "attend_mutually", "pool"),
+    *("add_lookup", "layer_norm", "attend_mutually", "pool", "shrink", "expand"),
 }
 
 

@@ -31,6 +31,7 @@ from creche.engine.worker.pipeline import Pipeline
 from creche.engine.worker.runner import Runner
 from creche.engine.worker.steering import Steerer
 from support import ON_GPU
+from support.adapters import merged_logprobs, save_adapter
 from support.checkpoints import expected_logits, expected_logprobs, logprob_errors, save_tiny, save_tokenizer
 from support.ports import listening_addresses
 from support.simulated import gather, settled, until
@@ -106,6 +107,21 @@ async def test_two_ranks_match_transformers_and_themselves_with_tokens_fed_on_th
     assert crowded[0].choices == alone.choices
     for prompt, result in zip(PROMPTS, crowded, strict=True):
         expected = expected_logprobs(folder, prompt + list(result.token_ids))
+        assert logprob_errors(result, prompt, expected).max() < 1e-3
+
+
+async def test_adapters_share_padded_and_overlapping_steps_with_the_base_model(tmp_path):
+    base = save_tiny(tmp_path / "base", "llama", **SMALL, num_hidden_layers=1)
+    folders = {name: save_adapter(base, tmp_path / name, seed=seed) for seed, name in enumerate("ab")}
+    sampling = Sampling(max_tokens=200 if ON_GPU else 3, seed=1, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+    options = {"enable_lora": True, "lora_modules": folders, "num_gpu_blocks_override": 256}
+    prompt = PROMPTS[0][:2]
+    async with open_triton(base, max_num_batched_tokens=200 if ON_GPU else 4, **options) as engine:
+        requests = [partial(engine.generate, prompt, sampling, adapter=name) for name in ("a", "b", None)]
+        plain, crowded = await requests[-1](), await gather(*requests)
+    assert crowded[-1].choices == plain.choices
+    for folder, result in zip(folders.values(), crowded, strict=False):
+        expected = merged_logprobs(base, folder, prompt + list(result.token_ids))
         assert logprob_errors(result, prompt, expected).max() < 1e-3
 
 

@@ -7,13 +7,14 @@ import torch
 from creche.engine.models.config import Rope
 from creche.engine.models.rope import rotations
 from creche.kernels.adjustments import Adjustments
+from creche.kernels.gpu import low_rank, steering, tiles
 from creche.kernels.gpu import ops as gpu
-from creche.kernels.gpu import steering, tiles
 from creche.kernels.gpu.tiles import Chip
 from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts
 from creche.kernels.quantized import Quantized
 from creche.kernels.reference import ReferenceOps
 from support import ON_GPU
+from support.adapters import ProductCase
 
 pytestmark = pytest.mark.triton
 
@@ -98,6 +99,23 @@ def test_without_determinism_large_products_go_to_torch(kind):
     )
     assert_near(product(ops, kind, *args), product(REFERENCE, kind, *args), torch.float16)
     assert launched == [gpu.products.finish]
+
+
+@pytest.mark.parametrize(
+    "kind, dtype", [("linear", DTYPES[0]), ("add_linear", DTYPES[1]), ("gated_linear", DTYPES[-1])]
+)
+def test_a_line_gets_its_own_adapter_and_the_same_bits_in_any_company_and_slot(monkeypatch, kind, dtype):
+    if not ON_GPU:  # so that a sum short enough to interpret is cut up
+        monkeypatch.setattr(tiles, "MIN_PART", 32)
+        monkeypatch.setattr(low_rank, "MIN_SPAN", 32)
+    case = ProductCase.draw(kind, 4104 if ON_GPU else 136, dtype)
+    case.check(triton_ops(dtype), num_lines=300 if ON_GPU else 19, tolerance=TOLERANCES[dtype])
+
+
+def test_a_product_that_goes_to_torch_gets_its_adapters_too():
+    case, x, choices = ProductCase.draw("linear", 32, torch.float32), torch.randn(18, 32), [0, -1, 1] * 6
+    ours = case.run(triton_ops(torch.float32, deterministic=False), x, choices)
+    torch.testing.assert_close(ours, case.expected(x, choices), atol=1e-4, rtol=1e-4)
 
 
 def mix(ops, x, scores, weights, normalize):

@@ -2,13 +2,14 @@
 
 import json
 
+import attrs
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import creche
-from creche.engine.device.protocol import Opening, Recipe
+from creche.engine.device.protocol import Fill, Opening, Recipe
 from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.worker.backlog import ReadyRow
 from creche.engine.worker.messages import Assignment
@@ -100,10 +101,18 @@ def load(folder, rank=0, **options):
     )
 
 
-def score(model, token_ids, chunk=1000):
+def fill(runner, slot, adapter):
+    for index, piece in enumerate(adapter.pieces):
+        runner.transfer(Fill(slot, index, piece)).synchronize()
+    return slot
+
+
+def score(model, token_ids, chunk=1000, adapter=None):
     """The logprob of each token but the first, from a model loaded in this process."""
     runner, blocks = Runner(model), range(-(-len(token_ids) // 16))
     opening = Opening(0, tuple(token_ids), Recipe(max_length=10**6, prompt_logprobs=0), (1, len(token_ids)))
+    if adapter:
+        opening = attrs.evolve(opening, adapter_slot=fill(runner, 1, adapter))
     rows = [
         ReadyRow(
             opening=opening, start=at, token_ids=token_ids[at : at + chunk], block_table=blocks, samples=False

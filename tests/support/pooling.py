@@ -46,12 +46,13 @@ def save_modules(folder, *kinds, pooling=None):
         write_json(folder / "1_Pooling/config.json", pooling)
 
 
-def vectors(runner, prompts, second_segment=None, chunk=None):
+def vectors(runner, prompts, second_segment=None, chunk=None, adapter_slot=None):
     """[prompts, width], from one step; or, with `chunk`, from a step for each chunk of that many tokens."""
     readout, length = Readout(chunk is None, second_segment), max(map(len, prompts))
     per_row, chunk, found = -(-length // 16), chunk or length, {}
     openings = [
-        Opening(i, tuple(p), Recipe(max_length=len(p) + 1, readout=readout)) for i, p in enumerate(prompts)
+        Opening(i, tuple(p), Recipe(max_length=len(p) + 1, readout=readout), adapter_slot=adapter_slot)
+        for i, p in enumerate(prompts)
     ]
     for at in range(0, length, chunk):
         rows = [

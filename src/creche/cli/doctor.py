@@ -12,7 +12,8 @@ from creche.cli.flags import model_command, values_for
 from creche.engine.machine.gpus import INTERPRETER, choose_gpus
 from creche.engine.machine.resources import available_memory_bytes
 from creche.engine.machine.sizing import GIB, size_up
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.adapters.reading import read_listed
+from creche.engine.models.checkpoint import Checkpoint, find_checkpoint
 from creche.engine.models.config import ModelConfig
 from creche.engine.pooler import Pooler
 from creche.http.options import ServerOptions
@@ -38,15 +39,17 @@ def doctor(model: str, **values: Any) -> None:
 def _examine(model: str, options: creche.Options) -> Iterator[tuple[str, str]]:
     yield "Model", model
     try:
-        config = find_checkpoint(model, attrs.evolve(options, load_format="dummy")).config
+        checkpoint = find_checkpoint(model, attrs.evolve(options, load_format="dummy"))
     except creche.StartupError:
         yield "Supported", "no"
         raise
+    config, options = checkpoint.config, attrs.evolve(options, **checkpoint.overrides(options))
     native = "the native encoder" if config.encoding else "the native decoder"
     yield "Supported", f"yes, on {'its code in transformers' if config.foreign else native}"
     yield "Architecture", _architecture(config)
     if config.pooler:
         yield "Task", _task(config.pooler)
+    yield from _adapters(checkpoint, options)
 
     size = options.tensor_parallel_size
     if options.uses_ray:
@@ -72,7 +75,10 @@ def _examine(model: str, options: creche.Options) -> Iterator[tuple[str, str]]:
     available = card.free_bytes if card else available_memory_bytes()
     yield "Device", f"{'cuda' if card else 'cpu'}, {available / GIB:.2f} GiB available"
     yield "  Weights", f"{sizing.weight_bytes / GIB:.2f} GiB, {sizing.weights_format}"
-    used = sizing.weight_bytes + GPU_BUFFER_BYTES
+    if options.enable_lora:
+        slots = f"{options.max_loras} slots of rank {options.max_lora_rank}"
+        yield "  Adapters", f"up to {sizing.adapter_bytes / GIB:.2f} GiB, {sizing.adapter_dtype}, {slots}"
+    used = sizing.weight_bytes + sizing.adapter_bytes + GPU_BUFFER_BYTES
     num_blocks = (
         sizing.num_gpu_blocks(card.total_bytes, used_bytes=used, free_bytes=available - used)
         if card
@@ -88,6 +94,14 @@ def _examine(model: str, options: creche.Options) -> Iterator[tuple[str, str]]:
         "Tokens that fit",
         f"{num_blocks * options.block_size:,}, and {sizing.max_length(num_blocks):,} in a request",
     )
+
+
+def _adapters(checkpoint: Checkpoint, options: creche.Options) -> Iterator[tuple[str, str]]:
+    """They are small, so they are read and checked in full."""
+    if checkpoint.adapter:
+        yield "Adapter", f"of rank {checkpoint.adapter.rank}, for every request"
+    for name, adapter in read_listed(checkpoint.config, options):
+        yield "Adapter", f"{name}, of rank {adapter.rank}"
 
 
 def _architecture(config: ModelConfig) -> str:

@@ -76,7 +76,6 @@ def test_shards_load_under_any_index_or_none_and_a_missing_one_is_named(tmp_path
         ("training_args.bin", True, "has no weights"),
         ("pytorch_model-00001-of-00002.bin", True, "only pickled weights"),
         ("model-Q4_K_M.gguf", False, "GGUF"),
-        ("adapter_config.json", False, "is an adapter"),
         ("consolidated.safetensors", True, "Mistral's or Meta's own format"),
         ("params.json", False, "Mistral's or Meta's own format"),
         (SINGLE, True, "Git LFS pointer"),

@@ -3,12 +3,14 @@
 from functools import partial
 
 import pytest
+import torch
 import trio
 from transformers import AutoTokenizer
 
 import creche
 from creche import Sampling, events
 from support import MODEL
+from support.adapters import merged_logprobs, save_adapter
 from support.checkpoints import expected_logprobs, load, logprob_errors, score
 from support.simulated import gather, settled
 
@@ -48,6 +50,54 @@ async def test_other_published_checkpoints_match_transformers(model):
     errors = logprob_errors(result, prompt, expected_logprobs(model, prompt + list(result.token_ids)))
     print(f"{model}: largest error {errors.max():.2g}")
     assert errors.max() < 0.002
+
+
+@pytest.fixture(scope="module")
+def adapters(tmp_path_factory):
+    kinds = {
+        "all": {"r": 16, "lora_alpha": 32},
+        "mixed": {"use_rslora": True, "rank_pattern": {"v_proj": 11}, "alpha_pattern": {"down_proj": 2}},
+        "narrow": {"target_modules": ["q_proj", "up_proj"], "r": 3, "dtype": torch.bfloat16},
+    }
+    return {
+        name: save_adapter(MODEL, tmp_path_factory.mktemp(name), seed=seed, size=0.02, **settings)
+        for seed, (name, settings) in enumerate(kinds.items())
+    }
+
+
+async def test_adapters_that_peft_made_match_the_merged_model(adapters):
+    prompt = AutoTokenizer.from_pretrained(MODEL).encode(TEXT[:330])
+    sampling = Sampling(max_tokens=8, seed=1, logprobs=0, prompt_logprobs=0)
+    async with creche.open_engine(MODEL, dtype="float32", enable_lora=True, lora_modules=adapters) as engine:
+        names = None, "all", "mixed"
+        plain, *tuned = await gather(*(partial(engine.generate, prompt, sampling, adapter=n) for n in names))
+    for name, result in zip(names[1:], tuned, strict=True):
+        expected = merged_logprobs(MODEL, adapters[name], prompt + list(result.token_ids))
+        errors = logprob_errors(result, prompt, expected)
+        changes = [
+            abs(entry.logprob - expected[i, entry.token_id])
+            for i, entry in enumerate(plain.prompt_logprobs[1:])
+        ]
+        print(f"{name}: largest error {errors.max():.2g}, largest change {max(changes):.2g}")
+        assert errors.max() < 0.002 and max(changes) > 0.1
+
+
+async def test_an_answer_has_the_same_bits_whichever_adapters_are_beside_it(adapters, solo_answers):
+    """The base model's are those of an engine without adapters."""
+    repeat = f"{TEXT[:150]}\n\nOnce more:\n\n{TEXT[:40]}"
+    sampling = Sampling(max_tokens=12, temperature=0, logprobs=2)
+    on, steps = {"enable_lora": True, "lora_modules": adapters}, []
+    async with creche.open_engine(MODEL, max_loras=1, num_threads=1, speculation=False, **on) as engine:
+        alone = [await engine.generate(repeat, sampling, adapter=name) for name in adapters]
+    async with creche.open_engine(MODEL, max_loras=2, max_lora_rank=40, num_threads=3, **on) as engine:
+        tuned = [partial(engine.generate, repeat, sampling, adapter=name) for name in reversed(adapters)]
+        *crowded, plain = await gather(*tuned, partial(engine.generate, PROMPTS[0], SEEDED))
+        with engine.observe(steps.append, only=[events.Stepped]):
+            drafted = await tuned[0]()
+    assert [result.choices for result in reversed(crowded)] == [result.choices for result in alone]
+    assert (plain.choices, drafted.choices) == (solo_answers[0], alone[-1].choices)
+    assert len({result.logprobs[0].logprob for result in alone}) == 3
+    assert any(accepted for step in steps for _, accepted in step.drafts)
 
 
 def test_quantizing_at_load_keeps_the_model():

@@ -2,9 +2,6 @@
 
 import json
 import re
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import attrs
@@ -21,70 +18,17 @@ from creche.engine.models.sharding import shards_of
 from creche.engine.worker.runner import Runner
 from creche.kernels.cpu.library import usable_libraries
 from creche.kernels.cpu.packing import Format
-from creche.kernels.ops import Matrix
 from support import MODEL
 from support.checkpoints import edit_tensors, fuse_experts, load, save_tiny, score
 from support.pooling import save_tiny_pooler, vectors
+from support.ranks import matrices_in, run_split
 
 FIXTURES = Path(__file__).parents[2] / "fixtures/quantized"
 SMOL = ModelConfig(49152, 576, 1536, 30, 9, 3, 64, 8192, 1e-5, True, Rope())
 
 
-@attrs.frozen
-class ThreadGroup:
-    """Only the thread that holds the baton computes, since the kernels take one caller at a time."""
-
-    rank: int
-    terms: list
-    barrier: threading.Barrier
-    baton: threading.Lock
-
-    def sum(self, tensor):
-        tensor.copy_(sum(self._exchange(tensor)))
-
-    def gather(self, tensor):
-        return self._exchange(tensor)
-
-    def _exchange(self, tensor):
-        self.terms[self.rank] = tensor.clone()
-        with self._waiting():
-            self.barrier.wait()
-            terms = list(self.terms)
-            self.barrier.wait()
-        return terms
-
-    @contextmanager
-    def _waiting(self):
-        self.baton.release()
-        try:
-            yield
-        finally:
-            self.baton.acquire()
-
-
 def score_split(folder, token_ids, size, **options):
     return run_split(folder, size, lambda model: score(model, token_ids, chunk=17), **options)
-
-
-def run_split(folder, size, compute, **options):
-    shared = [None] * size, threading.Barrier(size, timeout=60), threading.Lock()
-
-    def run(rank):
-        group = ThreadGroup(rank, *shared)
-        with group.baton:
-            model = load(folder, rank, tensor_parallel_size=size, num_gpu_blocks_override=16, **options)
-            return compute(model.in_group(group))
-
-    with ThreadPoolExecutor(size) as pool:
-        first, *_ = pool.map(run, range(size))
-    return first
-
-
-def matrices_in(value):
-    if isinstance(value, Matrix):
-        return {value}
-    parts = attrs.astuple(value, recurse=False) if attrs.has(type(value)) else value
-    return set().union(*map(matrices_in, parts)) if isinstance(parts, tuple) else set()
 
 
 @given(st.integers(1, 8), st.integers(1, 8), st.integers(64, 3000), st.sampled_from([32, 128]), st.data())

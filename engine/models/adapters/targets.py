@@ -1,0 +1,30 @@
+"""The projections that an adapter may change."""
+
+from collections.abc import Iterator
+
+from creche.engine.errors import StartupError
+from creche.engine.models.config import ModelConfig
+from creche.engine.models.layout import Projection, layer_of
+from creche.engine.models.sharding import Shard
+
+Parts = tuple[Projection, ...]  # those that are packed as one matrix
+
+
+def adaptable(config: ModelConfig, index: int, shard: Shard) -> list[Parts]:
+    """A layer's qkv and output, and then its gate-and-up and down, unless it has experts."""
+    layer = layer_of(config, index, shard)
+    mlp = layer.mlps[0]
+    return [layer.qkv, (layer.output,), *([] if layer.router else [(mlp.gate, mlp.up), (mlp.down,)])]
+
+
+def all_adaptable(config: ModelConfig, shard: Shard) -> Iterator[Parts]:
+    for index in range(config.num_layers):
+        yield from adaptable(config, index, shard)
+
+
+def check_takes_adapters(config: ModelConfig, asker: str) -> None:
+    if config.foreign or config.encoding:
+        kind = "runs on its code in transformers" if config.foreign else "is an encoder"
+        raise StartupError(
+            f"{asker} needs the native decoder, and this model {kind}: merge the adapter into it instead"
+        )
