@@ -18,10 +18,11 @@ from creche.batch.input import open_input
 from creche.batch.lines import Line
 from creche.batch.origin import MAY_DIFFER, Origin, model_digest, settings_digest
 from creche.batch.output import open_output
-from creche.engine.models.checkpoint import Checkpoint
+from creche.engine.models.checkpoint import Checkpoint, find_checkpoint
 from creche.engine.models.config import GenerationConfig
 from creche.fuzz import Faults
 from creche.http.options import ServerOptions
+from support.adapters import save_adapter
 from support.batches import answers, line, mixed_lines, rows_in, run, save
 
 pytestmark = pytest.mark.usefixtures("autojump_clock")
@@ -167,7 +168,7 @@ async def test_two_runs_cannot_share_an_output(tmp_path):
 
 def digest_of(folder, generation=None):
     return model_digest(
-        Checkpoint(folder, folder, None, generation or GenerationConfig(), (folder / "weights",))
+        Checkpoint(folder, folder, None, generation or GenerationConfig(), (folder / "weights",)), Options()
     )
 
 
@@ -184,6 +185,20 @@ def test_a_model_is_its_files_wherever_they_are(tmp_path):
         (folder / name).write_text(f"another {name}")
         digests.append(digest_of(folder))
     assert len({*digests, digest_of(folder, GenerationConfig(temperature=0.5))}) == 6
+
+
+def test_adapters_count_by_their_names_and_content(tiny_llama, tmp_path):
+    def digest(model=tiny_llama, **modules):
+        options = Options(enable_lora=True, lora_modules=modules)
+        return model_digest(find_checkpoint(str(model), options), options), settings_digest(
+            ["m"], options, ServerOptions()
+        )
+
+    first, second = (save_adapter(tiny_llama, tmp_path / str(seed), seed=seed) for seed in (0, 1))
+    assert digest(a=first) == digest(a=shutil.copytree(first, tmp_path / "moved"))
+    assert (
+        len({digest(), digest(a=first), digest(b=first), digest(a=second), digest(first), digest(second)}) == 6
+    )
 
 
 def test_only_settings_that_change_answers_make_another_run(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from creche.cli import main
+from support.adapters import save_adapter
 
 LLAMA_8B_AWQ = {
     "model_type": "llama",
@@ -39,6 +40,19 @@ def test_it_sizes_a_model_from_its_config_alone(tmp_path, monkeypatch):
     assert report["Weights"] == "5.41 GiB, awq 4-bit"
     assert report["KV"] == "up to 4.92 GiB, float16, 128.0 KiB a token"
     assert report["Tokens that fit"].endswith(", and 32,768 in a request")
+
+
+def test_it_counts_the_slots_for_adapters(tmp_path, monkeypatch):
+    _, report = doctor(tmp_path, monkeypatch, LLAMA_8B_AWQ, "--enable-lora", "--max-loras", "8")
+    assert report["Adapters"] == "up to 0.62 GiB, float16, 8 slots of rank 16"  # each has 41.9 M weights
+    assert report["KV"].startswith("up to 4.61 GiB")
+
+
+def test_it_checks_the_adapters_that_are_named(tiny_llama, tmp_path):
+    flags = "--enable-lora", "--lora-modules", f"a={save_adapter(tiny_llama, tmp_path, r=20)}"
+    result = CliRunner().invoke(main, ["doctor", str(tiny_llama), *flags])
+    assert result.exit_code == 1 and "has rank 20, and --max-lora-rank is 16" in result.output
+    assert "of rank 20, for every request" in CliRunner().invoke(main, ["doctor", str(tmp_path)]).output
 
 
 def test_it_fails_if_the_model_does_not_fit(tmp_path, monkeypatch):

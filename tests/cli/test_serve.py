@@ -86,7 +86,7 @@ def test_a_config_file_reads_like_its_flags_and_the_command_line_wins(tmp_path, 
         ("m", "port: 1\nport: 2", "line 2: port is given twice"),
         ("m", "api-key: [secret", "line 1: expected"),
         ("m --port", "", "--port takes one value"),
-        ("m --enable-lora", "", "does not have: LoRA"),
+        ("m --enable-sleep-mode", "", "does not have: sleep mode"),
         ("m -pp 2", "", "pipeline parallelism"),
     ],
 )

@@ -163,8 +163,10 @@ def test_each_way_to_ask_for_reasoning_picks_the_parser(flags, parser):
         "-cc.pass_config.fuse_allreduce_rms true",
         "--compilation-config 3",
         "--cudagraph-capture-sizes 1 2 4",
-        "--max-lora-rank 64",
-        "--disable-lora",
+        "--max-cpu-loras 64",
+        "--disable-lora-bias",
+        "--dtype half --lora-dtype float16",
+        "--fingerprint-mode hash",
         "--cpu-offload-gb 0.0",
         "--speculative-config None",
         "-sc.method eagle3",
@@ -184,7 +186,9 @@ def test_a_flag_that_asks_for_nothing_gets_one_notice(flags):
 @pytest.mark.parametrize(
     "flags, feature",
     [
-        ("--enable-lora --max-lora-rank 64", "LoRA"),
+        ("--enable-lora --lora-target-modules q_proj", "a part of each adapter"),
+        ("--lora-dtype float16", "a type for adapters"),
+        ("--fingerprint-mode custom --fingerprint-value x", "a system_fingerprint that is chosen"),
         ("-ep", "expert parallelism"),
         ("--ssl-cert-reqs 2", "TLS client certificates"),
         ("--middleware a.b", "middleware"),
@@ -204,13 +208,43 @@ def test_a_flag_that_asks_for_what_creche_lacks_names_the_feature(flags, feature
     assert feature in problem.partition("does not have: ")[2]
 
 
+def test_adapters_are_named_in_any_of_vllms_forms_or_by_a_dict(tmp_path):
+    wanted, as_json = {"a": "p=1", "b": "q"}, '{"name": "b", "path": "q", "base_model_name": "m"}'
+    (tmp_path / "c.yaml").write_text("lora-modules:\n  - a=p=1\n  - name: b\n    path: q")
+    lines = [
+        f"--lora-modules {words}" for words in ("a=p=1 b=q", f"a=p=1 '{as_json}'", f"'[\"a=p=1\", {as_json}]'")
+    ]
+    for flags in *lines, f"--config {tmp_path}/c.yaml":
+        assert options(f"--enable-lora {flags}").adapter_sources == wanted
+    for given in {"a": "p=1", "b": Path("q")}, ["a=p=1", "b=q"]:
+        assert Options(enable_lora=True, lora_modules=given).adapter_sources == wanted
+    assert options("--lora-modules ''") == Options()
+
+
+@pytest.mark.parametrize(
+    "flags, words",
+    [
+        ("a=p", "needs --enable-lora"),
+        ("a=p a=q --enable-lora", "'a' more than once"),
+        *(
+            (f"'{item}' --enable-lora", "NAME=PATH")
+            for item in ("p", "a=", "=p", '{"name": "a=b", "path": "p"}')
+        ),
+        ("""'{"name": "a", "path": "p=1", "rank": 2}' --enable-lora""", "NAME=PATH"),
+    ],
+)
+def test_a_mistake_in_naming_adapters_is_refused(flags, words):
+    (problem,) = problems(f"m --lora-modules {flags}")
+    assert problem.startswith("--lora-modules") and words in problem
+
+
 def test_every_problem_is_reported_at_once(tmp_path):
     (tmp_path / "c.yaml").write_text("prot: 1\nswap-space: -1")
-    flags = "--wrong 1 --enable-lora --port 70000 --max-num-seqs many --tool-call-parser nobodys --dtype int3"
+    flags = "--wrong 1 --grpc --port 70000 --max-num-seqs many --tool-call-parser nobodys --dtype int3"
     flags += " --rope-scaling yarn --hf-overrides [] --seed -tp 2 --distributed-executor-backend uni"
     found = problems(f"m {flags} --config {tmp_path}/c.yaml")
     expected = (
-        "--wrong 'prot' LoRA 70000 many nobodys int3 --rope-scaling --hf-overrides --seed --swap-space uni"
+        "--wrong 'prot' gRPC 70000 many nobodys int3 --rope-scaling --hf-overrides --seed --swap-space uni"
     )
     assert [sum(word in problem for problem in found) for word in expected.split()] == [1] * len(found)
 
@@ -232,7 +266,8 @@ def test_a_missing_model_is_reported_with_the_rest():
         ("--ssl-cert", "--ssl-certfile"),
         ("--min-model-len", None),
         ("--no-max-model-length", None),
-        ("--enable-loras", None),
+        ("--enable-loras", "--enable-lora"),
+        ("--enable-sleep-modes", None),
         ("--pipeline-paralel-size", None),
         ("--enable-everything", None),
     ],

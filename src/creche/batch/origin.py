@@ -15,6 +15,7 @@ import attrs
 
 import creche
 from creche.batch.errors import trying_to
+from creche.engine.models.adapters.reading import read_listed
 from creche.engine.models.checkpoint import Checkpoint
 from creche.http.options import ServerOptions
 
@@ -35,7 +36,7 @@ TOKENIZER_FILES = (
 # The options that may differ when a run goes on. Any other counts, so a new one is safe by default.
 MAY_DIFFER = {
     # These say where the model's files are, and the files themselves count.
-    *("revision", "download_dir", "hf_token", "tokenizer", "generation_config"),
+    *("revision", "download_dir", "hf_token", "tokenizer", "generation_config", "lora_modules"),
     # Speed and memory.
     *("num_threads", "block_size", "num_gpu_blocks_override", "gpu_memory_utilization", "enforce_eager"),
     *("data_parallel_size", "distributed_executor_backend", "worker_use_ray", "max_num_seqs"),
@@ -44,6 +45,7 @@ MAY_DIFFER = {
     *("scheduling_policy", "priority_aging", "priority_share", "max_stored_bytes", "max_loras"),
     # Limits, which can refuse a line but cannot change its answer.
     *("max_num_queued_reqs", "max_logprobs", "max_body_bytes", "max_buffered_bytes", "request_timeout"),
+    *("enable_lora", "max_lora_rank"),
     # Supervision and logs.
     *("placement_timeout", "step_timeout", "load_timeout", "max_restarts"),
     *("use_tqdm_on_load", "disable_log_stats", "disable_log_requests", "log_format"),
@@ -61,7 +63,7 @@ class Origin:
     settings: str = attrs.field(converter=_shorten)
 
 
-def model_digest(checkpoint: Checkpoint) -> str:
+def model_digest(checkpoint: Checkpoint, options: creche.Options) -> str:
     """It reads all of the weights, since a fine-tuned model may differ in nothing else."""
     small = [
         *(path for pattern in CONFIG_FILES for path in checkpoint.folder.glob(pattern)),
@@ -69,7 +71,11 @@ def model_digest(checkpoint: Checkpoint) -> str:
     ]
     with trying_to("read the model"), ThreadPoolExecutor() as threads:
         digests = sorted(threads.map(_file_digest, [*checkpoint.files, *filter(Path.is_file, small)]))
-    return _digest([digests, _without_defaults(checkpoint.generation)])
+    listed = read_listed(checkpoint.config, attrs.evolve(options, **checkpoint.overrides(options)))
+    adapters = {name: adapter.digest for name, adapter in listed}
+    if checkpoint.adapter:
+        adapters[""] = checkpoint.adapter.digest
+    return _digest([digests, _without_defaults(checkpoint.generation), *([adapters] if adapters else [])])
 
 
 def settings_digest(model_names: Sequence[str], options: creche.Options, server: ServerOptions) -> str:

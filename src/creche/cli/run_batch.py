@@ -82,7 +82,7 @@ def _run_batch(model: str, input_path: Path, output_path: Path, values: dict[str
     with open_input(input_path, server.max_body_bytes) as source, open_output(output_path, source) as output:
         origin = Origin(
             source.digest,
-            model_digest(find_checkpoint(model, options)),
+            model_digest(find_checkpoint(model, options), options),
             settings_digest(service.model_names, options, server),
         )
         output.resume(origin)

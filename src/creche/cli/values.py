@@ -51,7 +51,7 @@ def json_object(text: str) -> dict[str, Any]:
 def json_strings(text: str) -> list[str]:
     if not isinstance(value := _json(text), list):
         raise ValueError("""must be a JSON list, quoted for the shell as in '["a", "b"]'""")
-    return [str(item) for item in value]
+    return [json.dumps(item) if isinstance(item, dict) else str(item) for item in value]
 
 
 def set_dotted(fields: dict[str, Any], path: str, text: str) -> None:

@@ -96,16 +96,18 @@ GROUPS = (
     Group(
         "it tunes an API or a field that creche does not serve",
         switches="cohere-is-reasoning-model",
-        others="anthropic-disabled-thinking-effort cohere-format endpoint-plugin-stop-timeout "
-        "fingerprint-value",
+        others="anthropic-disabled-thinking-effort cohere-format endpoint-plugin-stop-timeout",
     ),
-    _tuning(
-        "LoRA",
-        switches="enable-lora-bias enable-lora-embedding-modules enable-mixed-moe-lora-format "
-        "enable-moe-shared-loras enable-tower-connector-lora fully-sharded-loras specialize-active-lora",
-        others="long-lora-scaling-factors lora-dtype lora-extra-vocab-size lora-split-k-reduction "
-        "lora-target-modules max-cpu-loras max-expert-lora-rank max-lora-cls-labels max-lora-rank max-loras "
-        "max-prompt-adapter-token max-prompt-adapters",
+    _tuning("a system_fingerprint that is chosen", others="fingerprint-value"),
+    Group(
+        "it tunes how vLLM keeps and computes adapters",
+        switches="fully-sharded-loras specialize-active-lora",
+        others="lora-split-k-reduction max-cpu-loras",
+    ),
+    Group(
+        "it sizes kinds of adapter that creche refuses",
+        others="lora-extra-vocab-size max-expert-lora-rank max-lora-cls-labels max-prompt-adapter-token "
+        "max-prompt-adapters",
     ),
     Group(
         "creche speculates by default, from n-grams and grammars, and no method changes an answer",

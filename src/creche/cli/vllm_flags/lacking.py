@@ -12,7 +12,12 @@ from creche.cli.values import BOOLEANS, Given, json_object
 # Each feature, and the flags that ask for it. After `=` come the values that ask for nothing, with `|` between
 # them. A flag for which that is `false` is a switch.
 FEATURES = {
-    "LoRA": "default-mm-loras enable-lora=false lora-modules qlora-adapter-name-or-path",
+    "adapters with biases, or on embeddings or experts": "enable-lora-bias=false "
+    "enable-lora-embedding-modules=false enable-mixed-moe-lora-format=false enable-moe-shared-loras=false",
+    "applying only a part of each adapter": "lora-target-modules",
+    "a type for adapters alone; see --dtype": "lora-dtype=auto",
+    "adapters that scale the rope": "long-lora-scaling-factors",
+    "QLoRA on bitsandbytes; see --lora-modules": "qlora-adapter-name-or-path",
     "prompt adapters": "enable-prompt-adapter=false prompt-adapters",
     "pipeline parallelism": "pipeline-parallel-size=1",
     "replicas that are started one by one; use --data-parallel-size alone, or with Ray": ""
@@ -36,7 +41,8 @@ FEATURES = {
     "a KV type of its own; see --dtype": "kv-cache-dtype=auto override-attention-dtype quantization-param-path",
     "sizing the pool in bytes; see --num-gpu-blocks-override": "kv-cache-memory-bytes",
     "quantization settings for each layer; see --quantization": "quantization-config",
-    "images, audio or video": "ec-transfer-config enable-mm-embeds=false mm-encoder-only=false "
+    "images, audio or video": "default-mm-loras ec-transfer-config enable-mm-embeds=false "
+    "enable-tower-connector-lora=false mm-encoder-only=false "
     "mm-tensor-refs-config omni=false trust-request-mm-kwargs=false",
     "diffusion models": "diffusion-config",
     "other tokenizers than Hugging Face's": "tokenizer-mode=auto|hf",
@@ -67,7 +73,7 @@ FEATURES = {
     "token ids for tokens in every reply; send return_tokens_as_token_ids": "return-tokens-as-token-ids=false",
     "usage in every stream; send stream_options.include_usage": "enable-force-include-usage=false",
     "timings in replies": "enable-per-request-metrics=false",
-    "a system_fingerprint in replies": "fingerprint-mode=full|none",
+    "a system_fingerprint that is chosen or left out": "fingerprint-mode=full|hash",
     "keep-alive comments in streams": "sse-keep-alive-interval=0",
     "the /tokenizer_info route": "enable-tokenizer-info-endpoint=false",
     "a limit on queued tokens; see --max-num-queued-reqs": "max-num-queued-tokens",
@@ -195,7 +201,7 @@ def _plain(text: str) -> str:
 
 def _implied(name: str, given: Given) -> list[str]:
     """The values of a flag that only repeat what another flag has said."""
-    if name == "--kv-cache-dtype":
+    if name in ("--kv-cache-dtype", "--lora-dtype"):
         dtype = " ".join(given.get("--dtype", ())).replace("half", "float16")
         return [dtype] if dtype in ("float16", "bfloat16") else []
     if name == "--data-parallel-size-local":
