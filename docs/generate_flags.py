@@ -30,10 +30,10 @@ difference and gets a notice, or stops start-up. One run shows every problem, an
 without serving:
 
 ```console
-$ creche doctor Qwen/Qwen3-8B --enable-lora --max-model-lne 8K --port 80000
+$ creche doctor Qwen/Qwen3-8B --enable-sleep-mode --max-model-lne 8K --port 80000
 Error: the command line has 3 problems:
   there is no flag --max-model-lne; did you mean --max-model-len?
-  --enable-lora asks for what creche does not have: LoRA
+  --enable-sleep-mode asks for what creche does not have: sleep mode
   --port must be an integer from 0 to 65535, not 80000
 ```
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from difflib import get_close_matches
 from functools import cache, partial
-from typing import Any, NoReturn
+from typing import Any
 
 import attrs
 import trio
@@ -23,9 +23,10 @@ from creche.engine.errors import InvalidRequestError, StartupError
 from creche.engine.events import Admitted, Blamed, DeviceFailed, Generated, Stepped
 from creche.engine.grammars.checker import Checker
 from creche.engine.grammars.compiler import Vocabulary
-from creche.engine.machine.resources import available_cores
+from creche.engine.machine.resources import available_cores, available_memory_bytes
+from creche.engine.models.adapters.reading import read_adapter
 from creche.engine.models.checkpoint import find_checkpoint
-from creche.engine.models.config import GenerationConfig
+from creche.engine.models.config import GenerationConfig, ModelConfig
 from creche.engine.models.hub import token_of
 from creche.engine.models.succession import architecture_of
 from creche.engine.options import Options
@@ -113,7 +114,8 @@ async def open_parts(
     """The parts of a real model, run by worker processes."""
     checkpoint = await in_thread(find_checkpoint, model, options)
     config = checkpoint.config
-    options = fit_options(options, config.pooler, config.context_length)
+    overrides = checkpoint.overrides(options)
+    options = fit_options(attrs.evolve(options, **overrides), config.pooler, config.context_length)
     eos_token_ids = tuple(
         sorted({t for t in checkpoint.generation.eos_token_ids if 0 <= t < config.vocab_size})
     )
@@ -143,15 +145,18 @@ async def open_parts(
             load_tokenizer=partial(in_thread, read_tokenizer),
             open_offload=partial(_open_lanes, num_lanes),
             check_grammar=checker.check,
-            read_adapter=_not_yet,
+            read_adapter=partial(_read_adapter, config, options),
             stage_weights=fleet.stage_weights,
             pooler=config.pooler,
             description=repr(architecture_of(config)),
+            default_adapter=checkpoint.adapter,
+            overrides=overrides,
         )
 
 
-def _not_yet(source: str) -> NoReturn:
-    raise InvalidRequestError("only the simulated engine can do this")
+async def _read_adapter(config: ModelConfig, options: Options, source: str) -> Adapter:
+    """It is kept in memory, and may take half of what is free."""
+    return await in_thread(lambda: read_adapter(source, config, options, available_memory_bytes() // 2))
 
 
 @asynccontextmanager

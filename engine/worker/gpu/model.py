@@ -14,7 +14,7 @@ from creche.engine.models.decoder import AnyDecoder
 from creche.engine.worker.gpu.cuda import Cuda, Interpreted
 from creche.engine.worker.gpu.driver import GpuDriver
 from creche.engine.worker.messages import Assignment
-from creche.engine.worker.model import LoadedModel, complete_model, open_weights, read_decoder
+from creche.engine.worker.model import LoadedModel, adapter_spec, complete_model, open_weights, read_decoder
 from creche.engine.worker.ranks.group import Group
 from creche.engine.worker.runner import Runner
 from creche.kernels.choice import BackendError
@@ -27,9 +27,8 @@ def load_onto_gpu(assignment: Assignment, group: Group | None = None) -> LoadedM
     options, gpu = assignment.options, assignment.gpu
     cuda = Interpreted() if gpu == INTERPRETER else Cuda(gpu.index)
     if isinstance(cuda, Cuda) and not assignment.num_blocks:  # fail now if the weights alone are too much
-        sizing.num_gpu_blocks(
-            gpu.total_bytes, used_bytes=sizing.weight_bytes, free_bytes=gpu.free_bytes - sizing.weight_bytes
-        )
+        used = sizing.weight_bytes + sizing.adapter_bytes
+        sizing.num_gpu_blocks(gpu.total_bytes, used_bytes=used, free_bytes=gpu.free_bytes - used)
 
     max_length = options.max_model_len or assignment.config.context_length
     ops = TritonOps(
@@ -60,6 +59,7 @@ def _profile(cuda: Cuda, sizing: Sizing, decoder: AnyDecoder, group: Group | Non
         options=sizing.options,
         cache_specs=sizing.cache_specs,
         num_blocks=1,
+        adapter_spec=adapter_spec(sizing),
         make_driver=partial(GpuDriver, cuda),
     )
     runner = Runner(trial.in_group(group))
