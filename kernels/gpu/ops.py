@@ -257,6 +257,7 @@ class TritonOps:
             *(deltas, shrunk, adapters.b, adapters.ranks, adapters.scales, adapters.slots),
             *(num_lines, len(shrunk), max_rank, adapters.b.shape[1], *adapters.padded_widths),
             **common | {"GATED": gated, "PANEL": LOW_RANK_PANEL, "BN": low_rank.COLUMNS},
+            maxnreg=255,
         )
         return deltas
 
