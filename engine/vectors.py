@@ -40,7 +40,7 @@ async def of_texts(texts: Any, pool: Callable[[Any], Awaitable[Pooled]]) -> Vect
     if any(isinstance(text, Pair) for text in split_prompts(texts)):
         raise InvalidRequestError("a pair has a score and no vector: call score or pool", "input")
     found = (await pool(texts)).vectors
-    return found if is_many(texts) or not len(found) else found[0]  # type: ignore[no-any-return]
+    return found if is_many(texts) or not len(found) else found[0]
 
 
 async def pool(given: Any, pooling: Pooling, pooler: Pooler | None, run: Run) -> Pooled:

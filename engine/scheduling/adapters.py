@@ -50,7 +50,7 @@ class AdapterSlots:
         if not self._slots:
             return waiting, []
         self._holders.clear()
-        ready, lacking, seen = [], [], set()
+        ready, lacking, seen = list[Residency](), list[Residency](), set[str]()
         for waiter in waiting:
             if (adapter := waiter.ticket.adapter) is None or not waiter.alive:
                 ready.append(waiter)

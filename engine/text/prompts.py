@@ -95,7 +95,7 @@ def is_many(prompt: object) -> bool:
 def split_prompts(prompt: Prompt | Sequence[Pair]) -> Sequence[Any]:
     """Return a list of prompts unchanged, and wrap a single prompt in a list."""
     given = listed(prompt)
-    return given if is_many(given) else [given]  # type: ignore[no-any-return]
+    return given if is_many(given) else [given]
 
 
 def explicit(prompt: object) -> object:
