@@ -6,6 +6,7 @@ from typing import Literal
 from creche.kernels.cpu.library import KEY_STRIP
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "tanh"]  # what a product can end with
+Gate = Literal["silu", "gelu_tanh"]  # the activation of a gated product
 
 GROUP_SIZE = 32  # weights that are quantized at load share a scale in groups of this size, as do their inputs
 LOW_RANK_PANEL = 32  # an adapter's outputs are kept in panels of this many

@@ -12,7 +12,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from creche.kernels.choice import Activation
+from creche.kernels.choice import Activation, Gate
 from creche.kernels.low_rank import LowRank
 from creche.kernels.quantized import Quantized
 
@@ -127,6 +127,9 @@ class Ops(Protocol):
 
     def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None: ...
 
+    def add_rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+        """out += the RMS norm of x. Both are fp32."""
+
     def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         """RMS-norm each of the first heads of each token, in place. weights: [those heads, head_dim]"""
 
@@ -139,11 +142,14 @@ class Ops(Protocol):
     def add_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         """out += x @ matrix.T"""
 
-    def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        """out = silu(x @ gate.T) * (x @ up.T)"""
+    def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix, activation: Gate = "silu") -> None:
+        """out = activation(x @ gate.T) * (x @ up.T)"""
 
     def activated_linear(self, out: Tensor, x: Tensor, matrix: Matrix, activation: Activation) -> None:
         """out = activation(x @ matrix.T)"""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """logits = cap * tanh(logits / cap)"""
 
     def add_experts(self, out: Tensor, x: Tensor, scores: Tensor, experts: Experts) -> None:
         """out += the weighted sum of each token's experts. scores: [tokens, experts]"""
@@ -152,7 +158,7 @@ class Ops(Protocol):
         """Rotate the queries and keys in place, and write the keys and values to the cache.
 
         qkv: [tokens, (heads + 2 * kv_heads) * head_dim]
-        rotations: [positions, head_dim], cosines and then sines; with none, nothing is rotated
+        rotations: [positions, dims], cosines and then sines, for the first `dims` of each head; or none
         cache: [2, blocks, kv_heads, block_size, head_dim]; the back end may reorder the last two axes
         """
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from creche.kernels.choice import Activation
+from creche.kernels.choice import Activation, Gate
 from creche.kernels.low_rank import NO_SLOT, LowRank
 from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, LayerNorm, Matrix, Weight
 from creche.kernels.quantized import Quantized, round_inputs
@@ -70,6 +70,10 @@ class ReferenceOps:
     def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
         out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight)
 
+    def add_rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+        self.rms_norm(normed := torch.empty_like(x), x, weight, eps)
+        out.add_(normed)
+
     def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         heads = qkv.view(len(qkv), -1, weights.shape[1])[:, : len(weights)]
         self.rms_norm(heads, heads, weights, eps)
@@ -83,12 +87,15 @@ class ReferenceOps:
     def add_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         out.add_(_product(x, matrix))
 
-    def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+    def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix, activation: Gate = "silu") -> None:
         gate, up = _product(x, matrix).chunk(2, dim=-1)
-        out.copy_(functional.silu(gate) * up)
+        out.copy_((functional.silu(gate) if activation == "silu" else ACTIVATIONS[activation](gate)) * up)
 
     def activated_linear(self, out: Tensor, x: Tensor, matrix: Matrix, activation: Activation) -> None:
         out.copy_(ACTIVATIONS[activation](_product(x, matrix)))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
 
     def add_experts(self, out: Tensor, x: Tensor, scores: Tensor, experts: Experts) -> None:
         weights, chosen = scores.softmax(-1).topk(experts.num_active)
@@ -106,8 +113,9 @@ class ReferenceOps:
         heads = qkv.view(len(qkv), -1, head_dim)
         if rotations is not None:
             cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
-            low, high = heads[:, :-num_kv_heads].chunk(2, dim=-1)
-            heads[:, :-num_kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+            turning = heads[:, :-num_kv_heads, : rotations.shape[1]]
+            low, high = turning.chunk(2, dim=-1)
+            turning.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
 
         blocks = batch.tables[batch.table_starts + batch.positions // block_size]
         offsets = batch.positions % block_size

@@ -14,6 +14,7 @@ struct Paged {
   float* out;  // for attention
   float* qkv;
   const float* rotations;  // for rope, unless the model has applied its own
+  int64_t rotary_dim;  // how much of each head they turn
   void *keys, *values;
   const int32_t *positions, *table_starts, *tables;
   int64_t dtype, num_tokens, num_heads, num_kv_heads, head_dim, block_size;
@@ -39,11 +40,11 @@ struct Paged {
 
 template <class T>
 void rope_and_store(const Paged& op) {
-  const int64_t half = op.head_dim / 2;
+  const int64_t half = op.rotary_dim / 2;
   Pool::get().run(ceil_div(op.num_tokens, kKeyStrip), [&](int64_t task) {
     for (int64_t token = task * kKeyStrip; token < std::min((task + 1) * kKeyStrip, op.num_tokens); token++) {
       const int32_t position = op.positions[token], offset = position % kKeyStrip;
-      const float* rotation = op.rotations + position * op.head_dim;
+      const float* rotation = op.rotations + position * op.rotary_dim;
       for (int64_t h = 0; op.rotations && h < op.num_heads + op.num_kv_heads; h++) {
         float* x = op.head(token, h);
         for (int64_t d = 0; d < half; d += kLanes) {

@@ -14,7 +14,7 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 struct Call {
-  enum : int64_t { kEmbed, kNorm, kLinear, kRope, kAttend, kSample, kExperts, kLookup, kLayerNorm, kMutual, kPool, kAdapted } kind;
+  enum : int64_t { kEmbed, kNorm, kLinear, kRope, kAttend, kSample, kExperts, kLookup, kLayerNorm, kMutual, kPool, kAdapted, kCap } kind;
   union {
     Embed embed;
     Norm norm;
@@ -27,6 +27,7 @@ struct Call {
     Mutual mutual;
     Pooling pooling;
     Adapted adapted;
+    Cap cap;
     int64_t fields[23];
   };
 };
@@ -48,6 +49,7 @@ EXPORT void creche_run(const char* records, int64_t count) {
       case Call::kMutual: attend_mutually(call.mutual); break;
       case Call::kPool: pool_rows(call.pooling); break;
       case Call::kAdapted: adapted_linear(call.adapted); break;
+      case Call::kCap: soft_cap(call.cap); break;
     }
   }
 }

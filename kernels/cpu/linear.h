@@ -7,7 +7,9 @@
 #include "formats.h"
 #include "threads.h"
 
-enum class Finish : int64_t { kStore, kAdd, kGate, kGelu, kGeluTanh, kRelu, kTanh };
+enum class Finish : int64_t { kStore, kAdd, kGate, kGelu, kGeluTanh, kRelu, kTanh, kGeluGate };
+
+INLINE bool is_gate(Finish finish) { return finish == Finish::kGate || finish == Finish::kGeluGate; }
 
 struct Linear {
   float* out;
@@ -56,6 +58,7 @@ INLINE void activate(Finish finish, Vec* sums, int count) {
 // The sums of one row and one panel.
 INLINE void store_sums(Finish finish, float* line, int64_t width, int64_t panel, Vec first, Vec second) {
   if (finish == Finish::kGate) return store(line + panel * kLanes, silu(first) * second, width - panel * kLanes);
+  if (finish == Finish::kGeluGate) return store(line + panel * kLanes, gelu_tanh(first) * second, width - panel * kLanes);
   int64_t at = panel * kPanelWidth;
   for (Vec sum : {first, second}) {
     if (at < width) store(line + at, finish == Finish::kAdd ? load(line + at, width - at) + sum : sum, width - at);
@@ -81,7 +84,7 @@ __attribute__((noinline)) inline void finish_tile(const Linear& op, int64_t row,
 
 // sums: [rows][panels][2]
 __attribute__((noinline)) inline void add_deltas(const Linear& op, int64_t row, int rows, int64_t panel, int panels, int64_t gap, Vec* sums) {
-  const bool is_gated = op.finish == Finish::kGate;
+  const bool is_gated = is_gate(op.finish);
   const int64_t step = is_gated ? kLanes : kPanelWidth, second = is_gated ? op.matrix.num_outputs : kLanes;
   for (int r = 0; r < rows; r++, sums += 2 * panels) {
     for (int p = 0; op.deltas[row + r] && p < panels; p++) {
@@ -146,7 +149,7 @@ template <class Format>
 void linear_in(const Linear& op) {
   constexpr int64_t kBandBytes = 256 << 10, kRows = Format::kRows;  // a band stays in L2 while the panels go by
   const Lines x = prepare<Format>(op);
-  const int64_t num_panels = ceil_div(op.matrix.num_outputs, op.finish == Finish::kGate ? kLanes : kPanelWidth);
+  const int64_t num_panels = ceil_div(op.matrix.num_outputs, is_gate(op.finish) ? kLanes : kPanelWidth);
   const int64_t band_tiles = std::max<int64_t>(kBandBytes / (x.stride * kRows), 6);
   const int64_t num_tiles = ceil_div(op.num_rows, kRows), num_bands = ceil_div(num_tiles, band_tiles);
   const int64_t num_strips = ceil_div(num_panels, tile_panels<Format>(std::min(op.num_rows, kRows)));

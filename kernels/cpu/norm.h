@@ -1,4 +1,4 @@
-// RMS norm, of whole rows or of the first few heads in each; and layer norm.
+// RMS norm, of whole rows or of the first few heads in each; layer norm; and the soft cap on logits.
 #pragma once
 
 #include <cmath>
@@ -10,6 +10,7 @@ struct Norm {
   const float *x, *weights;  // a weight for each value that is normed
   int64_t num_rows, stride, num_parts, width;
   double eps;
+  int64_t adds;  // to `out`, instead of replacing it
 };
 
 inline void rms_norm(const Norm& op) {
@@ -22,8 +23,10 @@ inline void rms_norm(const Norm& op) {
         squares = madd(v, v, squares);
       }
       const float scale = 1 / std::sqrt(sum_lanes(squares) / op.width + float(op.eps));
-      for (int64_t i = 0, left = op.width; left > 0; i += kLanes, left -= kLanes)
-        store(op.out + at + i, load(x + i, left) * scale * load(weight + i, left), left);
+      for (int64_t i = 0, left = op.width; left > 0; i += kLanes, left -= kLanes) {
+        const Vec normed = load(x + i, left) * scale * load(weight + i, left);
+        store(op.out + at + i, op.adds ? load(op.out + at + i, left) + normed : normed, left);
+      }
     }
   });
 }
@@ -50,5 +53,20 @@ inline void layer_norm(const LayerNorm& op) {
     for (int64_t i = 0, left = width; left > 0; i += kLanes, left -= kLanes)
       store(x + i, madd((load(x + i, left) - mean) * scale, load(op.weight + i, left), load(op.bias + i, left)), left);
     std::copy_n(x, width, out);
+  });
+}
+
+struct Cap {
+  float* logits;
+  int64_t num_rows, width;
+  double cap;
+};
+
+inline void soft_cap(const Cap& op) {
+  const float cap = op.cap;
+  Pool::get().for_rows(op.num_rows, [&](int64_t row) {
+    float* x = op.logits + row * op.width;
+    for (int64_t i = 0, left = op.width; left > 0; i += kLanes, left -= kLanes)
+      store(x + i, cap * tanh(load(x + i, left) / cap), left);
   });
 }

@@ -11,7 +11,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from creche.kernels.choice import Activation
+from creche.kernels.choice import Activation, Gate
 from creche.kernels.cpu.arena import Arena
 from creche.kernels.cpu.library import KEY_STRIP, load_library
 from creche.kernels.cpu.packing import DTYPES, Packer, describe
@@ -21,9 +21,10 @@ from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, LayerNor
 RECORD_BYTES = 192
 
 Kind = IntEnum(
-    "Kind", "EMBED NORM LINEAR ROPE ATTEND SAMPLE EXPERTS LOOKUP LAYER_NORM MUTUAL POOL ADAPTED", start=0
+    "Kind", "EMBED NORM LINEAR ROPE ATTEND SAMPLE EXPERTS LOOKUP LAYER_NORM MUTUAL POOL ADAPTED CAP", start=0
 )
-Finish = IntEnum("Finish", "STORE ADD GATE GELU GELU_TANH RELU TANH", start=0)
+Finish = IntEnum("Finish", "STORE ADD GATE GELU GELU_TANH RELU TANH GELU_GATE", start=0)
+GATES = {"silu": Finish.GATE, "gelu_tanh": Finish.GELU_GATE}
 
 
 class NativeOps:
@@ -94,6 +95,10 @@ class NativeOps:
         assert out.shape == x.shape and weight.shape == x.shape[1:]
         self._call(Kind.NORM, out, x, weight, *x.shape, 1, x.shape[1], float(eps))
 
+    def add_rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+        assert out.shape == x.shape and weight.shape == x.shape[1:]
+        self._call(Kind.NORM, out, x, weight, *x.shape, 1, x.shape[1], float(eps), True)
+
     def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         assert weights.numel() <= qkv.shape[1]
         self._call(Kind.NORM, qkv, qkv, weights, *qkv.shape, *weights.shape, float(eps))
@@ -108,11 +113,14 @@ class NativeOps:
     def add_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         self._linear(out, x, matrix, Finish.ADD)
 
-    def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        self._linear(out, x, matrix, Finish.GATE)
+    def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix, activation: Gate = "silu") -> None:
+        self._linear(out, x, matrix, GATES[activation])
 
     def activated_linear(self, out: Tensor, x: Tensor, matrix: Matrix, activation: Activation) -> None:
         self._linear(out, x, matrix, Finish[activation.upper()])
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self._call(Kind.CAP, logits, *logits.shape, float(cap))
 
     def add_experts(self, out: Tensor, x: Tensor, scores: Tensor, experts: Experts) -> None:
         assert experts.table is not None and scores.shape == (len(x), len(experts.downs))
@@ -122,11 +130,12 @@ class NativeOps:
         )
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch) -> None:
-        self._call(Kind.ROPE, 0, qkv, 0 if rotations is None else rotations, *_paged(qkv, cache, batch))
+        table = (0, 0) if rotations is None else (rotations, rotations.shape[1])
+        self._call(Kind.ROPE, 0, qkv, *table, *_paged(qkv, cache, batch))
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, rule: Attention = CAUSAL) -> None:
         scoring = rule.window, float(rule.scale or cache.shape[-1] ** -0.5), float(rule.soft_cap)
-        self._call(Kind.ATTEND, out, qkv, 0, *_paged(qkv, cache, batch), *scoring)
+        self._call(Kind.ATTEND, out, qkv, 0, 0, *_paged(qkv, cache, batch), *scoring)
 
     def attend_mutually(self, out: Tensor, qkv: Tensor, batch: Batch, head_dim: int) -> None:
         assert qkv.shape == (len(batch.positions), 3 * out.shape[1]) and len(out) == len(qkv)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from creche.kernels.choice import LOW_RANK_PANEL, Activation
+from creche.kernels.choice import LOW_RANK_PANEL, Activation, Gate
 from creche.kernels.gpu import (
     attention,
     low_rank,
@@ -96,6 +96,9 @@ class TritonOps:
     def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
         self._norm(out, x, weight[None], eps)
 
+    def add_rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+        self._norm(out, x, weight[None], eps, adds=True)
+
     def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         self._norm(qkv, qkv, weights, eps)
 
@@ -109,11 +112,15 @@ class TritonOps:
     def add_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         self._linear(out, x, matrix, products.ADD)
 
-    def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        self._linear(out, x, matrix, products.GATE)
+    def gated_linear(self, out: Tensor, x: Tensor, matrix: Matrix, activation: Gate = "silu") -> None:
+        self._linear(out, x, matrix, products.GATES[activation])
 
     def activated_linear(self, out: Tensor, x: Tensor, matrix: Matrix, activation: Activation) -> None:
         self._linear(out, x, matrix, products.ACTIVATIONS[activation])
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        grid = len(logits), cdiv(logits.shape[1], ROW_BLOCK)
+        self.launch(per_token.soft_cap, grid, logits, logits.shape[1], float(cap), BLOCK=ROW_BLOCK)
 
     def add_experts(self, out: Tensor, x: Tensor, scores: Tensor, experts: Experts) -> None:
         (num_tokens, count), active = scores.shape, experts.num_active
@@ -137,6 +144,7 @@ class TritonOps:
         blocks = {
             "GROUP_BLOCK": self._attention_tiles(shape)["GROUP_BLOCK"],
             "HALF_BLOCK": padded(shape["DIM"] // 2),
+            "ROTARY": shape["DIM"] if rotations is None else rotations.shape[1],
         }
         grid = len(qkv), shape["KV_HEADS"]
         self.launch(
@@ -220,15 +228,16 @@ class TritonOps:
         self.draw_into(token_ids, logits, self.place(torch.tensor([draw_fields(draw) for draw in draws])))
         return [None if token_id < 0 else token_id for token_id in token_ids.tolist()]
 
-    def _norm(self, out: Tensor, x: Tensor, weights: Tensor, eps: float) -> None:
+    def _norm(self, out: Tensor, x: Tensor, weights: Tensor, eps: float, adds: bool = False) -> None:
         num_parts, width = weights.shape
-        sizes = _norm_sizes(width)
+        sizes = _norm_sizes(width) | {"ADDS": adds}
         self.launch(
             per_token.rms_norm, (len(x), num_parts), out, x, weights, x.shape[1], width, float(eps), **sizes
         )
 
     def _linear(self, out: Tensor, x: Tensor, matrix: Matrix, finish: int) -> None:
-        deltas = self._deltas(x, matrix.low_rank, gated=finish == products.GATE) if matrix.low_rank else None
+        gated = finish in products.GATES.values()
+        deltas = self._deltas(x, matrix.low_rank, gated=gated) if matrix.low_rank else None
         # cuBLAS would round its sums to 16 bits, which is too coarse for logits and a router's scores.
         exact = finish == products.STORE and out.dtype != x.dtype
         if self.deterministic or exact or matrix.scales is not None or len(x) < MIN_CUBLAS_ROWS:

@@ -1,4 +1,4 @@
-"""Kernels that take a token at a time: the embedding, norms, and rope with the KV write."""
+"""Kernels that take a token at a time: the embedding, norms, the cap on logits, and rope with the KV write."""
 
 import triton
 import triton.language as tl
@@ -32,15 +32,23 @@ def layer_norm(out, x, weight, bias, width, eps, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def rms_norm(out, x, weights, stride, width, eps, BLOCK: tl.constexpr):
+def rms_norm(out, x, weights, stride, width, eps, ADDS: tl.constexpr, BLOCK: tl.constexpr):
     """Normalizes one token's line, or one head of it. The product before has already added the residual."""
     at, part = tl.arange(0, BLOCK), tl.program_id(1) * width
     offsets = tl.program_id(0).to(tl.int64) * stride + part + at
     values = tl.load(x + offsets, at < width, 0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values, 0) / width + eps)
-    tl.store(
-        out + offsets, (values * tl.load(weights + part + at, at < width)).to(out.dtype.element_ty), at < width
-    )
+    values *= tl.load(weights + part + at, at < width)
+    if ADDS:
+        values += tl.load(out + offsets, at < width)
+    tl.store(out + offsets, values.to(out.dtype.element_ty), at < width)
+
+
+@triton.jit
+def soft_cap(logits, width, cap, BLOCK: tl.constexpr):
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    line = logits + tl.program_id(0).to(tl.int64) * width + at
+    tl.store(line, cap * (2.0 * tl.sigmoid(2.0 * tl.load(line, at < width, 0.0) / cap) - 1.0), at < width)
 
 
 @triton.jit
@@ -53,8 +61,8 @@ def cache_offset(
 
 
 @triton.jit
-def _rotated(x, inside, cos, sin, HALF: tl.constexpr):
-    low, high = tl.load(x, inside, 0.0).to(tl.float32), tl.load(x + HALF, inside, 0.0).to(tl.float32)
+def _rotated(x, gap, inside, cos, sin):
+    low, high = tl.load(x, inside, 0.0).to(tl.float32), tl.load(x + gap, inside, 0.0).to(tl.float32)
     return low * cos - high * sin, high * cos + low * sin
 
 
@@ -73,37 +81,42 @@ def rope_and_store(
     BLOCK_SIZE: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
+    ROTARY: tl.constexpr,  # how much of each head turns
 ):
     """Each program takes one token and one KV head, with the queries that share that head."""
     HALF: tl.constexpr = DIM // 2
     GROUP: tl.constexpr = HEADS // KV_HEADS
     token, kv_head, d = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, HALF_BLOCK)[None, :]
     position = tl.load(positions + token)
+    # Pair `d` is the values at `place` and `gap` further on. Those that do not turn pair up among themselves.
+    turns, place, gap = d < ROTARY // 2, d, HALF
+    if ROTARY < DIM:
+        place, gap = tl.where(turns, d, d + ROTARY // 2), tl.where(turns, ROTARY // 2, HALF - ROTARY // 2)
     cos, sin = 1.0, 0.0
     if rotations is not None:
-        cos = tl.load(rotations + position * DIM + d, d < HALF, 0.0)
-        sin = tl.load(rotations + position * DIM + HALF + d, d < HALF, 0.0)
-    heads = qkv + token * (HEADS + 2 * KV_HEADS) * DIM + d
+        cos = tl.load(rotations + position * ROTARY + d, turns, 1.0)
+        sin = tl.load(rotations + position * ROTARY + ROTARY // 2 + d, turns, 0.0)
+    heads = qkv + token * (HEADS + 2 * KV_HEADS) * DIM + place
 
     member = tl.arange(0, GROUP_BLOCK)[:, None]
     queries, inside = heads + (kv_head * GROUP + member) * DIM, (member < GROUP) & (d < HALF)
-    low, high = _rotated(queries, inside, cos, sin, HALF)
+    low, high = _rotated(queries, gap, inside, cos, sin)
     tl.debug_barrier()  # the stores overwrite the queries, which other threads may still be loading
     tl.store(queries, low.to(qkv.dtype.element_ty), inside)
-    tl.store(queries + HALF, high.to(qkv.dtype.element_ty), inside)
+    tl.store(queries + gap, high.to(qkv.dtype.element_ty), inside)
 
-    low, high = _rotated(heads + (HEADS + kv_head) * DIM, d < HALF, cos, sin, HALF)
+    low, high = _rotated(heads + (HEADS + kv_head) * DIM, gap, d < HALF, cos, sin)
     value = heads + (HEADS + KV_HEADS + kv_head) * DIM
-    first, second = tl.load(value, d < HALF, 0.0), tl.load(value + HALF, d < HALF, 0.0)
+    first, second = tl.load(value, d < HALF, 0.0), tl.load(value + gap, d < HALF, 0.0)
     # Attention gives weight zero to what a token cannot see, and zero times NaN is NaN. So a value that is not
     # finite is stored as zeros under a key of NaN, which spoils exactly the tokens that see it.
     finite = tl.sum(first.to(tl.float32) * 0.0 + second.to(tl.float32) * 0.0) == 0.0
     at = (
         cache_offset(tables + tl.load(table_starts + token), position, True, kv_head, KV_HEADS, BLOCK_SIZE, DIM)
-        + d
+        + place
     )
     stored = keys.dtype.element_ty
     tl.store(keys + at, tl.where(finite, low, float("nan")).to(stored), d < HALF)
-    tl.store(keys + at + HALF, high.to(stored), d < HALF)
+    tl.store(keys + at + gap, high.to(stored), d < HALF)
     tl.store(values + at, tl.where(finite, first.to(tl.float32), 0.0).to(stored), d < HALF)
-    tl.store(values + at + HALF, tl.where(finite, second.to(tl.float32), 0.0).to(stored), d < HALF)
+    tl.store(values + at + gap, tl.where(finite, second.to(tl.float32), 0.0).to(stored), d < HALF)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 STORE, ADD, GATE = 0, 1, 2
+GATES = {"silu": GATE, "gelu_tanh": 7}
 ACTIVATIONS = {"gelu": 3, "gelu_tanh": 4, "relu": 5, "tanh": 6}  # the other ways to finish
 
 
@@ -54,10 +55,11 @@ def _store(
         sums += tl.load(bias + n, n < N, 0.0)[None, :]
     if deltas is not None:
         sums += tl.load(deltas + row[:, None] * N + n[None, :], live[:, None] & (n < N)[None, :], 0.0)
-    if FINISH == 2:
+    if FINISH == 2 or FINISH == 7:
         gate, up = tl.split(tl.reshape(sums, (BM, BN // 2, 2)))
         at = block * (BN // 2) + tl.arange(0, BN // 2)
-        gated = (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty)
+        gate = gate * tl.sigmoid(gate) if FINISH == 2 else _activated(gate, 4)
+        gated = (gate * up).to(out.dtype.element_ty)
         tl.store(out + row[:, None] * (N // 2) + at[None, :], gated, live[:, None] & (at < N // 2)[None, :])
     else:
         targets, inside = out + row[:, None] * N + n[None, :], live[:, None] & (n < N)[None, :]

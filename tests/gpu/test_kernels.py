@@ -15,6 +15,7 @@ from creche.kernels.quantized import Quantized
 from creche.kernels.reference import ReferenceOps
 from support import ON_GPU
 from support.adapters import ProductCase
+from support.gemma_ops import check_gemma_ops
 
 pytestmark = pytest.mark.triton
 
@@ -152,6 +153,11 @@ def test_the_embedding_and_norms_match_the_reference(dtype):
 
     table, weights = torch.randn(7, 1100).to(dtype), torch.randn(2, 1100)
     assert_near(run(triton_ops(dtype)), run(REFERENCE), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_gelu_gate_the_added_norm_and_the_soft_cap_match_the_reference(dtype):
+    check_gemma_ops(triton_ops(dtype), TOLERANCES[dtype])
 
 
 def attend(ops, sequences, steps, shape, dtype, rule=CAUSAL):

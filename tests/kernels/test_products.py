@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from creche.kernels.reference import ReferenceOps
+from support.gemma_ops import check_gemma_ops
 
 REFERENCE = ReferenceOps()
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -77,3 +78,7 @@ def test_a_recording_runs_only_when_replayed_and_sees_new_inputs(native):
     replay()
     replay()
     assert out.tolist() == [[4, 4, 4]]
+
+
+def test_the_gelu_gate_the_added_norm_and_the_soft_cap_match_the_reference(native):
+    check_gemma_ops(native, tolerance=1e-4)
