@@ -46,13 +46,16 @@ class Assembly:
         embedding = head = self.matrix(embedding_of(config, self.shard))
         if config.packs_head(self.bits):
             head = attrs.evolve(self, bits=self.bits and HEAD_BITS).matrix(head_of(config, self.shard))
-        table = self.ops.place(rotations(config.rope, config.head_dim, max_length))
+        ropes = [config.rope_of(index) for index in range(config.num_layers)]
+        tables = {r: self.ops.place(rotations(r, config.head_dim, max_length)) for r in set(ropes) if r}
         return Decoder(
             config=self.shard.narrow(config),
             ops=self.ops,
             max_length=max_length,
             embedding=embedding,
-            layers=tuple(self._layer(index, table) for index in range(config.num_layers)),
+            layers=tuple(
+                self._layer(index, tables[rope] if rope else None) for index, rope in enumerate(ropes)
+            ),
             final_norm=self._norm("model.norm"),
             lm_head=head,
         )
@@ -65,20 +68,30 @@ class Assembly:
             self.weights.skip(f"{HEAD}.weight")  # tying.py has found it equal to the embedding
         check_needless(list(self.weights.unread), cut_from=self.config.num_layers if truncated else None)
 
-    def _layer(self, index: int, rotations: Tensor) -> Layer:
+    def _layer(self, index: int, rotations: Tensor | None) -> Layer:
         config, layout = self.config, layer_of(self.config, index, self.shard)
-        return Layer(
+        layer = Layer(
             mixer_norm=self._norm(f"{layout.name}.input_layernorm"),
             mixer=SelfAttention(
                 qkv=self.matrix(*layout.qkv),
                 qk_norm=self._qk_norm(f"{layout.name}.self_attn") if config.qk_norm else None,
                 output=self.matrix(layout.output),
                 rotations=rotations,
-                rule=Attention(window=config.windows[index] if config.windows else 0),
+                rule=Attention(
+                    window=config.windows[index] if config.windows else 0, scale=config.attention_scale
+                ),
                 norm_eps=config.norm_eps,
             ),
             feed_forward_norm=self._norm(f"{layout.name}.post_attention_layernorm"),
             feed_forward=self._feed_forward(layout),
+        )
+        if not config.style.norms_outputs:
+            return layer
+        return attrs.evolve(
+            layer,
+            mixer_output_norm=self._norm(f"{layout.name}.post_attention_layernorm"),
+            feed_forward_norm=self._norm(f"{layout.name}.pre_feedforward_layernorm"),
+            feed_forward_output_norm=self._norm(f"{layout.name}.post_feedforward_layernorm"),
         )
 
     def _feed_forward(self, layout: LayerLayout) -> Mlp | SparseMlp:
@@ -98,7 +111,8 @@ class Assembly:
         ):
             return self._regrouped_mlp(layout, quant_format, order[cut(down.inputs)])
         gate, up = _alike([self._weight(layout.gate), self._weight(layout.up)])
-        return Mlp(self.ops.pack_gated(gate, up, self._bias(layout.gate, layout.up)), self.matrix(layout.down))
+        gate_up = self.ops.pack_gated(gate, up, self._bias(layout.gate, layout.up))
+        return Mlp(gate_up, self.matrix(layout.down), self.config.style.gate)
 
     def _regrouped_mlp(self, layout: MlpLayout, quant_format: QuantFormat, own: Tensor) -> Mlp:
         """A rank's part of an MLP under act-order, which scatters the inputs of each of `down`'s groups.
@@ -107,11 +121,11 @@ class Assembly:
         """
         parts = [attrs.evolve(part, outputs=range(part.num_outputs)) for part in (layout.gate, layout.up)]
         self.on_read(layout.gate.size + layout.up.size + layout.down.size)
-        gate, up = _alike([self._read(part)[own] for part in parts])
+        gate, up = _alike([self._read(part)[own + part.offset] for part in parts])
         bias = self._bias(*parts)
         gate_up = self.ops.pack_gated(gate, up, None if bias is None else bias.view(2, -1)[:, own].flatten())
         down = read_quantized(self.weights, quant_format, layout.down, inputs_sorted=True)
-        return Mlp(gate_up, self.ops.pack(down, self._bias(layout.down)), units=own)
+        return Mlp(gate_up, self.ops.pack(down, self._bias(layout.down)), self.config.style.gate, units=own)
 
     def _weight(self, projection: Projection) -> Weight:
         self.on_read(projection.size)
@@ -139,13 +153,17 @@ class Assembly:
         return None
 
     def _norm(self, name: str) -> RmsNorm:
-        weight = self.weights.read(f"{name}.weight", self.config.hidden_size)
+        weight = self._norm_weight(name, self.config.hidden_size)
         return RmsNorm(self.ops.place(weight), self.config.norm_eps)
 
     def _qk_norm(self, name: str) -> Tensor:
         config = self.shard.narrow(self.config)
-        query, key = (self.weights.read(f"{name}.{part}_norm.weight", config.head_dim).float() for part in "qk")
+        query, key = (self._norm_weight(f"{name}.{part}_norm", config.head_dim) for part in "qk")
         return self.ops.place(torch.stack([query] * config.num_heads + [key] * config.num_kv_heads))
+
+    def _norm_weight(self, name: str, width: int) -> Tensor:
+        weight = self.weights.read(f"{name}.weight", width).float()
+        return weight + 1 if self.config.style.norms_from_one else weight
 
 
 def _alike(parts: Sequence[Weight]) -> Sequence[Weight]:

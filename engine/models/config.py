@@ -11,9 +11,10 @@ import msgspec
 
 from creche.engine.errors import StartupError, first_line
 from creche.engine.pooler import Pooler
-from creche.kernels.choice import Activation
+from creche.kernels.choice import Activation, Gate
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
+Depth = Annotated[int, msgspec.Meta(gt=0, le=4096)]  # a number of layers
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 Method = Literal["awq", "gptq", "gptq_v2", "compressed-tensors"]
 Parsed = TypeVar("Parsed")
@@ -35,6 +36,23 @@ class Rope:
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool | None = True
+    # These divide longrope's frequencies. A `ModelConfig` keeps only the one that is in force.
+    short_factor: tuple[Positive, ...] | None = None
+    long_factor: tuple[Positive, ...] | None = None
+
+    def num_dims(self, head_dim: int) -> int:
+        """How much of each head it turns."""
+        return int(head_dim * (self.partial_rotary_factor or 1))
+
+
+@attrs.frozen(kw_only=True)
+class Style:
+    """How a family's arithmetic differs from Llama's, whatever its config says."""
+
+    gate: Gate = "silu"
+    scales_embedding: bool = False  # by the root of its width
+    norms_outputs: bool = False  # of attention and the MLP, before they join the residual stream
+    norms_from_one: bool = False  # a norm's weights are stored less 1
 
 
 @attrs.frozen
@@ -131,6 +149,14 @@ class ModelConfig:
     pooler: Pooler | None = None  # with one, the model pools and cannot generate
     dense_layers: tuple[Dense, ...] = ()
     encoding: Encoding | None = None
+    style: Style = Style()
+    layer_ropes: tuple[Rope | None, ...] = ()  # each layer's, if any; empty if all have `rope`
+    attention_scale: float | None = None  # of the scores; by default head_dim ** -0.5
+    logit_cap: float = 0.0  # logits become cap * tanh(logit / cap); 0 is none
+    wrapper: str | None = None  # the checkpoint's own model_type, if this is the text model within it
+
+    def rope_of(self, layer: int) -> Rope | None:
+        return self.layer_ropes[layer] if self.layer_ropes else self.rope
 
     @property
     def head_size(self) -> int:
@@ -162,7 +188,8 @@ class ModelConfig:
     def activation_widths(self) -> tuple[int, ...]:
         """The widths of a step's buffers, in the order of `layers.Activations`."""
         attended, scores = self.num_heads * self.head_dim, self.mixture.num_experts if self.mixture else 0
-        return self.hidden_size, self.hidden_size, self.qkv_size, attended, self.intermediate_size, scores
+        hidden, branch = self.hidden_size, self.hidden_size * self.style.norms_outputs
+        return hidden, hidden, self.qkv_size, attended, self.intermediate_size, scores, branch
 
 
 @attrs.frozen

@@ -1,14 +1,15 @@
 """The decoder of every native family, written once in terms of the ops. With other parts, it is an encoder."""
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Protocol
 
 import attrs
 from torch import Tensor
 
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.layers import Activations, Layer, Norm
+from creche.engine.models.layers import Activations, Layer, Norm, RmsNorm
 from creche.kernels.ops import Batch, Matrix, Ops
 
 
@@ -52,13 +53,15 @@ class Decoder:
         """Stops short of the last feed-forward. No cache depends on it, so most prompt tokens never need it."""
         batch = attrs.evolve(batch, notes={})
         self._embed(x.hidden, batch.token_ids)
+        if self.config.style.scales_embedding:
+            self.ops.interject(partial(x.hidden.mul_, self.config.hidden_size**0.5))
         if self.places is not None:
             assert batch.places is not None
             self.ops.add_lookup(x.hidden, self.places, batch.places)
         for layer, cache in zip(self.layers, caches, strict=True):
             layer.mixer_norm.apply(self.ops, x)
-            with self._adding_to(x.hidden):
-                layer.mixer.add(self.ops, x, cache, batch)
+            with self._branch(x, layer.mixer_output_norm) as y:
+                layer.mixer.add(self.ops, y, cache, batch)
             if layer is not self.layers[-1]:
                 self._feed_forward(layer, x)
 
@@ -66,17 +69,33 @@ class Decoder:
         self._feed_forward(self.layers[-1], x)
         self.final_norm.apply(self.ops, x)
 
+    def head(self, out: Tensor, x: Activations) -> None:
+        self._logits(out, x)
+        if self.config.logit_cap:
+            self.ops.soft_cap(out, self.config.logit_cap)
+
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         return self.ops.record(calls)
 
     def _feed_forward(self, layer: Layer, x: Activations) -> None:
         layer.feed_forward_norm.apply(self.ops, x)
-        with self._adding_to(x.hidden):
-            layer.feed_forward.add(self.ops, x)
+        with self._branch(x, layer.feed_forward_output_norm) as y:
+            layer.feed_forward.add(self.ops, y)
+
+    @contextmanager
+    def _branch(self, x: Activations, norm: RmsNorm | None) -> Iterator[Activations]:
+        """The buffers for a part to add to. A norm on its output must wait until the ranks have summed that."""
+        if norm:
+            self.ops.interject(x.branch.zero_)
+        y = attrs.evolve(x, hidden=x.branch) if norm else x
+        with self._adding_to(y.hidden):
+            yield y
+        if norm:
+            self.ops.add_rms_norm(x.hidden, x.branch, norm.weight, norm.eps)
 
     # Ranks exchange tensors in the next three methods, so `ShardedDecoder` overrides them.
 
-    def head(self, out: Tensor, x: Activations) -> None:
+    def _logits(self, out: Tensor, x: Activations) -> None:
         self.ops.linear(out, x.normed, self.lm_head)
 
     def _embed(self, hidden: Tensor, token_ids: Tensor) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from creche.engine.models.config import ModelConfig
-from creche.kernels.choice import Activation
+from creche.kernels.choice import Activation, Gate
 from creche.kernels.ops import Attention, Batch, Experts, LayerNorm, Matrix, Ops
 
 
@@ -22,10 +22,11 @@ class Activations:
     attended: Tensor
     gated: Tensor
     scores: Tensor  # a router's, for each expert
+    branch: Tensor  # a part's output, where that is normed before it joins the stream
 
     @classmethod
     def empty(cls, config: ModelConfig, ops: Ops, num_tokens: int) -> "Activations":
-        dtypes = torch.float32, *[ops.operand_dtype] * 4, torch.float32
+        dtypes = torch.float32, *[ops.operand_dtype] * 4, torch.float32, torch.float32
         return cls(
             *(ops.empty((num_tokens, n), t) for n, t in zip(config.activation_widths, dtypes, strict=True))
         )
@@ -60,7 +61,7 @@ Norm = RmsNorm | PostNorm
 class SelfAttention:
     qkv: Matrix
     output: Matrix
-    rotations: Tensor
+    rotations: Tensor | None
     rule: Attention
     qk_norm: Tensor | None  # the weights of a norm on each query and key head, if the family has one
     norm_eps: float
@@ -103,10 +104,11 @@ class PlainMlp:
 class Mlp:
     gate_up: Matrix
     down: Matrix
+    activation: Gate
     units: Tensor | None = None  # the inner units that this rank holds, if they are not its shard's range
 
     def add(self, ops: Ops, x: Activations) -> None:
-        ops.gated_linear(x.gated, x.normed, self.gate_up)
+        ops.gated_linear(x.gated, x.normed, self.gate_up, self.activation)
         ops.add_linear(x.hidden, x.gated, self.down)
 
 
@@ -126,3 +128,5 @@ class Layer:
     mixer: SelfAttention | MutualAttention  # the only part through which a token sees others, or has a cache
     feed_forward_norm: Norm
     feed_forward: Mlp | SparseMlp | PlainMlp
+    mixer_output_norm: RmsNorm | None = None
+    feed_forward_output_norm: RmsNorm | None = None

@@ -1,6 +1,7 @@
 """The names and shapes of a native checkpoint's matrices, from its config alone."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -24,6 +25,7 @@ class Projection:
     # The part of it that this rank holds.
     outputs: range = attrs.Factory(lambda self: range(self.num_outputs), takes_self=True)
     inputs: range = attrs.Factory(lambda self: range(self.num_inputs), takes_self=True)
+    offset: int = 0  # where its outputs start among `num_outputs`, if it shares a tensor with others
 
     @property
     def size(self) -> int:
@@ -79,17 +81,18 @@ def layer_of(config: ModelConfig, index: int, shard: Shard) -> LayerLayout:
         Projection(f"{name}.self_attn.{part}_proj", size, hidden, has_bias=qkv_bias, outputs=own)
         for part, size, own in (("q", queries, own_queries), ("k", keys, own_keys), ("v", keys, own_keys))
     )
+    family = FAMILIES[config.model_type]
+    if family.fused:
+        qkv = tuple(_fused(f"{name}.self_attn.qkv_proj", qkv))
     output = Projection(f"{name}.self_attn.o_proj", hidden, queries, has_bias=output_bias, inputs=own_queries)
 
     def mlp(prefix: str, names: ExpertNames, size: int, own: range) -> MlpLayout:
         (gate, up, down), has_bias = (f"{prefix}.{n}" for n in names.gate_up_down), "mlp" in config.biases
-        return MlpLayout(
-            Projection(gate, size, hidden, has_bias, outputs=own),
-            Projection(up, size, hidden, has_bias, outputs=own),
-            Projection(down, hidden, size, has_bias, inputs=own),
-        )
+        pair = [Projection(part, size, hidden, has_bias, outputs=own) for part in (gate, up)]
+        first, second = _fused(f"{prefix}.gate_up_proj", pair) if family.fused else pair
+        return MlpLayout(first, second, Projection(down, hidden, size, has_bias, inputs=own))
 
-    mixture, names = config.mixture, FAMILIES[config.model_type].experts
+    mixture, names = config.mixture, family.experts
     if not (mixture and names and index in mixture.layers):
         dense = mlp(f"{name}.mlp", ExpertNames(), config.intermediate_size, shard.inner)
         return LayerLayout(name, qkv, output, mlps=(dense,), router=None)
@@ -100,6 +103,15 @@ def layer_of(config: ModelConfig, index: int, shard: Shard) -> LayerLayout:
     )
     router = Projection(f"{block}.gate", mixture.num_experts, hidden, quantizable=False)
     return LayerLayout(name, qkv, output, mlps=experts, router=router)
+
+
+def _fused(name: str, parts: Sequence[Projection]) -> Iterator[Projection]:
+    """The same parts, as ranges of one tensor that holds them in turn."""
+    total, offset = sum(part.num_outputs for part in parts), 0
+    for part in parts:
+        own = range(offset + part.outputs.start, offset + part.outputs.stop)
+        yield attrs.evolve(part, name=name, num_outputs=total, outputs=own, offset=offset)
+        offset += part.num_outputs
 
 
 def own_group_size(size: int, columns: range, inputs: int) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 from creche.engine.errors import StartupError
 from creche.engine.models.config import read_json
+from creche.engine.models.families.family import Wrapper
 
 Fields = dict[str, Any]
 
@@ -17,10 +18,24 @@ SPELLINGS = ("rope_scaling", "rope_parameters")  # where both are set, transform
 # What the weights were trained with. These may stand beside the scaling or in it, and outlive a change of it.
 TRAINED = ("rope_theta", "partial_rotary_factor")
 ORIGINAL = "original_max_position_embeddings"
+SHARED = ("tie_word_embeddings", "dtype", "torch_dtype")  # beside `text_config`, these win over those in it
 
 
 def read_config_fields(folder: Path, overrides: Mapping[str, Any] | None) -> Fields:
-    own, overrides = read_json(folder / "config.json", Fields), dict(overrides or {})
+    return _overridden(read_json(folder / "config.json", Fields), dict(overrides or {}))
+
+
+def read_text_fields(folder: Path, overrides: Mapping[str, Any] | None, wrapper: Wrapper) -> Fields:
+    """Those of the text model beside a vision tower. An override may stand in `text_config` or beside it."""
+    outer, overrides = read_json(folder / "config.json", Fields), dict(overrides or {})
+    shared = {name: outer[name] for name in SHARED if outer.get(name) is not None}
+    own = {**wrapper.defaults, **_object(outer, "text_config", "config.json"), **shared}
+    beside = {name: value for name, value in overrides.items() if name != "model_type"}
+    fields = _overridden(own, beside | _object(overrides, "text_config", "--hf-overrides"))
+    return {name: value for name, value in fields.items() if name not in wrapper.ignored}
+
+
+def _overridden(own: Fields, overrides: Fields) -> Fields:
     fields = own | overrides
     if not overrides.keys() & {*SPELLINGS, *TRAINED}:
         return fields

@@ -9,10 +9,11 @@ from creche.engine.models.config import Rope
 
 
 def rotations(rope: Rope, head_dim: int, num_positions: int) -> Tensor:
-    """[positions, head_dim]: cosines, then sines. In fp32 throughout, as the models were trained."""
+    """[positions, the dims that turn]: cosines, then sines. In fp32 throughout, as the models were trained."""
     assert rope.rope_theta is not None
     original = rope.original_max_position_embeddings or num_positions
-    frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    dims = rope.num_dims(head_dim)
+    frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, dims, 2, dtype=torch.float32) / dims)
     if rope.rope_type == "linear":
         frequencies = frequencies / rope.factor
     elif rope.rope_type == "llama3":
@@ -21,10 +22,12 @@ def rotations(rope: Rope, head_dim: int, num_positions: int) -> Tensor:
         kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
         frequencies = (1 - kept) * frequencies / rope.factor + kept * frequencies
     elif rope.rope_type == "yarn":
-        kept = 1 - _yarn_ramp(rope, head_dim, original)
+        kept = 1 - _yarn_ramp(rope, dims, original)
         frequencies = (1 - kept) * frequencies / rope.factor + kept * frequencies
+    elif rope.rope_type == "longrope":
+        frequencies = frequencies / torch.tensor(rope.long_factor or rope.short_factor)
     angles = torch.outer(torch.arange(num_positions, dtype=torch.float32), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(_magnitude(rope))
+    return torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(_magnitude(rope, original))
 
 
 def _yarn_ramp(rope: Rope, head_dim: int, original: int) -> Tensor:
@@ -40,8 +43,10 @@ def _yarn_ramp(rope: Rope, head_dim: int, original: int) -> Tensor:
     return ((torch.arange(head_dim // 2) - start) / (stop - start or 0.001)).clamp(0, 1)
 
 
-def _magnitude(rope: Rope) -> float:
-    """YaRN sharpens attention as it stretches the context."""
+def _magnitude(rope: Rope, original: int) -> float:
+    """YaRN and longrope sharpen attention as they stretch the context."""
+    if rope.rope_type == "longrope":
+        return rope.attention_factor or math.sqrt(1 + math.log(max(rope.factor, 1), max(original, 2)))
     if rope.rope_type != "yarn":
         return 1.0
     growth = 0.1 * math.log(max(rope.factor, 1))

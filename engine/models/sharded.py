@@ -50,7 +50,7 @@ class ShardedDecoder(Decoder):
         yield
         self.ops.interject(partial(self.group.sum, hidden))
 
-    def head(self, out: Tensor, x: Activations) -> None:
+    def _logits(self, out: Tensor, x: Activations) -> None:
         """Only rank 0, which samples, gets the logits. Each rank's part starts out at the front of `out`."""
 
         def front(tensor: Tensor, width: int) -> Tensor:

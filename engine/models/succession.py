@@ -26,6 +26,9 @@ JSON_NAMES = {
     "context_length": "max_position_embeddings",
     "norm_eps": "rms_norm_eps",
     "tied_embeddings": "tie_word_embeddings",
+    "layer_ropes": "rope for each layer",
+    "attention_scale": "query_pre_attn_scalar ** -0.5",
+    "logit_cap": "final_logit_softcapping",
     "windows": "sliding_window",
     "quant_format": "quantization_config",
 }
@@ -69,8 +72,9 @@ def find_successor(name: str, incumbent: Incumbent, options: Options) -> Success
         model_impl="transformers" if incumbent.config.foreign else "vllm",
         use_tqdm_on_load=False,
     )
-    if not incumbent.config.foreign and model_type != incumbent.config.model_type:
-        raise _another_architecture("model_type", model_type, incumbent.config.model_type)
+    served_type = incumbent.config.wrapper or incumbent.config.model_type
+    if not incumbent.config.foreign and model_type != served_type:
+        raise _another_architecture("model_type", model_type, served_type)
     try:
         before = stamps_of([str(file) for file in folder.resolve().glob("*.safetensors") if file.is_file()])
         checkpoint = find_checkpoint(str(folder), attrs.evolve(options, tokenizer=None))

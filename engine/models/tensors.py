@@ -18,11 +18,15 @@ from creche.engine.models.layout import EMBEDDING, HEAD
 
 MISMATCH = "the weights do not match config.json, so check --hf-overrides or download them again"
 
-# Tensors that may go unread: rope tables, which we compute; scales for a quantized KV cache, which we lack; and
-# heads that only training or speculation uses.
+# A vision tower with what joins it to the text model, and the ways in which that model's own names then start.
+TOWER = re.compile(r"(model\.)?(vision_tower|vision_model|multi_modal_projector|connector)\..*")
+WRAPPED = re.compile(r"^(model\.)?(language|text)_model\.")
+# Tensors that may go unread: rope tables, which we compute; scales for a quantized KV cache, which we lack;
+# heads that only training or speculation uses; and a tower.
 NEEDLESS = re.compile(
     r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|self_attn\.[qkv]_(scale|zero_point))"
     r"|(model\.)?(v_head|value_head|mtp)\..*"
+    rf"|{TOWER.pattern}"
 )
 FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 
@@ -69,6 +73,7 @@ def list_tensors(files: Sequence[str]) -> dict[str, Entry]:
 
 
 def plain_name(name: str) -> str:
+    name = WRAPPED.sub("", name)
     if name.startswith(("embed_tokens.", "layers.", "norm.")):  # saved from the model without its head
         name = f"model.{name}"
     for pattern, plain in RENAMINGS:
@@ -97,7 +102,7 @@ def check_needless(unread: Sequence[str], cut_from: int | None) -> None:
     `cut_from` is the first layer that `--hf-overrides` cut off, if it sets their number.
     """
     for name in sorted(unread):
-        layer = re.match(r"(\w+\.)?(layers|h|encoder\.layer)\.(\d+)\.", name)
+        layer = re.match(r"(\w+\.)?(layers|h|encoder\.layer)\.(\d+)\.", WRAPPED.sub("", name))
         if NEEDLESS.fullmatch(name) or (layer and cut_from is not None and int(layer[3]) >= cut_from):
             continue
         if name.startswith(("score.", "classifier.", "qa_outputs.")):

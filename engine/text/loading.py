@@ -26,6 +26,7 @@ def load_pretrained(folder: Path, trust_remote_code: bool, token: str | None) ->
             tokenizer = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=trust_remote_code, token=token, mistral_format=False
             )
+        tokenizer.chat_template = tokenizer.chat_template or _processor_template(folder)
     except Exception as error:
         raise _refusal(folder, trust_remote_code, first_line(error)) from error
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
@@ -38,6 +39,11 @@ def load_pretrained(folder: Path, trust_remote_code: bool, token: str | None) ->
     if is_empty and not (folder / "tokenizer.json").is_file():
         raise _refusal(folder, trust_remote_code, "its vocabulary is empty")
     return tokenizer
+
+
+def _processor_template(folder: Path) -> Any:
+    """A checkpoint with a vision tower may keep its template where only transformers' processor looks."""
+    return _settings(folder, "chat_template.json").get("chat_template")
 
 
 def _is_tekken(folder: Path) -> bool:
@@ -94,6 +100,6 @@ def _is_installed(module: str) -> bool:
         return False
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    file = folder / "tokenizer_config.json"
+def _settings(folder: Path, name: str = "tokenizer_config.json") -> dict[str, Any]:
+    file = folder / name
     return dict(json.loads(file.read_bytes())) if file.is_file() else {}

@@ -132,7 +132,10 @@ def _plain_message(message: ChatMessage, where: str) -> dict[str, Any]:
     may_be_empty = "content" in message or role not in ("user", "system", "developer")
     plain["content"] = text_of(plain.get("content", plain.get("refusal", "") if may_be_empty else None))
     if plain["content"] is None:
-        raise InvalidRequestError(f"{where}.content must be a string or a list of text parts", "messages")
+        raise InvalidRequestError(
+            f"{where}.content must be a string or a list of text parts: creche takes no images, audio or video",
+            "messages",
+        )
     # `function` and `function_call` are OpenAI's older spellings.
     if role == "function":
         plain["role"] = "tool"

@@ -14,6 +14,8 @@ from creche.engine.errors import InvalidRequestError, StartupError, first_line
 from creche.engine.text.loading import load_pretrained
 from creche.engine.text.prompts import Chat, plain_messages
 
+PROBE = "turn-user"
+
 
 @attrs.frozen
 class Frame:
@@ -84,6 +86,8 @@ class HubTokenizer:
         self._anchor = self.encode("a", add_special_tokens=False)
         self._bytes: dict[int, bytes] = {}
         self._reserved = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
+        # Some templates for models that see images read a content only as a list of parts.
+        self._needs_parts = not self._shows(PROBE) and self._shows(_as_parts(PROBE))
 
         eos = self._tokenizer.eos_token_id
         self.eos_token_ids: Sequence[int] = [] if eos is None else [eos]
@@ -129,6 +133,8 @@ class HubTokenizer:
     def render(self, chat: Chat) -> str:
         """Apply the chat template. transformers runs it in Jinja's sandboxed environment."""
         messages = plain_messages(chat.messages)
+        if self._needs_parts:
+            messages = [message | {"content": _as_parts(message["content"])} for message in messages]
         if self._tokenizer.chat_template is None:
             raise InvalidRequestError(
                 "this model has no chat template: send a plain prompt, or start with --chat-template",
@@ -160,6 +166,13 @@ class HubTokenizer:
     def is_special(self, token_id: int) -> bool:
         return token_id in self._special
 
+    def _shows(self, content: object) -> bool:
+        try:
+            chat = [{"role": "user", "content": content}]
+            return PROBE in self._tokenizer.apply_chat_template(chat, tokenize=False)
+        except Exception:  # there is no template, or it refuses
+            return False
+
     def _find_bytes(self, token_id: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token_id)
         if piece is None:  # models pad their vocabularies
@@ -175,6 +188,10 @@ class HubTokenizer:
         before: str = self._backend.decode(self._anchor, skip_special_tokens=False)
         after: str = self._backend.decode([*self._anchor, token_id], skip_special_tokens=False)
         return after[len(before) :].encode()
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
 
 
 def _read_template(given: str) -> str:

@@ -38,7 +38,7 @@ class _Target:
 class AdapterStore:
     def __init__(self, base: AnyDecoder, spec: AdapterSpec, options: Options) -> None:
         self._ops, self._options, self._dtype = base.ops, options, getattr(torch, spec.dtype)
-        self._targets: dict[str, _Target] = {}
+        self._targets: dict[str, list[_Target]] = {}  # a fused tensor has several
         # The slot of each line that is being computed: a step's tokens, and then those that need logits.
         self.slots = base.ops.empty((options.max_num_batched_tokens,), torch.int32)
 
@@ -50,13 +50,13 @@ class AdapterStore:
 
     def fill(self, fill: Fill) -> None:
         if fill.index == 0:
-            for low_rank in {target.low_rank for target in self._targets.values()}:
+            for low_rank in {target.low_rank for targets in self._targets.values() for target in targets}:
                 low_rank.clear(fill.slot)
         for band in pieces.decode(fill.piece):
-            target = self._targets[band.projection]
-            a = self._rows(band.a, band.a_dtype, target.projection.num_inputs)[:, target.inputs]
-            b = self._rows(band.b, band.b_dtype, target.projection.num_outputs)[:, target.outputs]
-            target.low_rank.extend(fill.slot, target.part, band.first, a, b, band.scale)
+            for target in self._targets[band.projection]:
+                a = self._rows(band.a, band.a_dtype, target.projection.num_inputs)[:, target.inputs]
+                b = self._rows(band.b, band.b_dtype, target.projection.num_outputs)[:, target.outputs]
+                target.low_rank.extend(fill.slot, target.part, band.first, a, b, band.scale)
 
     def _rows(self, data: bytes, dtype: str, width: int) -> Tensor:
         return torch.frombuffer(bytearray(data), dtype=getattr(torch, dtype)).view(-1, width).to(self._dtype)
@@ -84,6 +84,8 @@ class AdapterStore:
         )
         for number, part in enumerate(parts):
             own_inputs = cut(part.inputs) if inputs is None else inputs
-            own_outputs = cut(part.outputs) if outputs is None else outputs
-            self._targets[part.name] = _Target(part, low_rank, number, own_inputs, own_outputs)
+            own_outputs = cut(part.outputs) if outputs is None else outputs + part.offset
+            self._targets.setdefault(part.name, []).append(
+                _Target(part, low_rank, number, own_inputs, own_outputs)
+            )
         return attrs.evolve(matrix, low_rank=low_rank)

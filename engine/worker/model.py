@@ -138,7 +138,9 @@ def read_decoder(
                 config, weights, ops, dtype=dtype, bits=options.bits, on_read=on_read, shard=sizing.shard
             )
             decoder = assemble_pooling(assembly, max_length) if config.pooler else assembly.decoder(max_length)
-            assembly.check_nothing_is_left(truncated="num_hidden_layers" in (options.hf_overrides or {}))
+            overrides = options.hf_overrides or {}
+            changed = {*overrides, *((config.wrapper and overrides.get("text_config")) or ())}
+            assembly.check_nothing_is_left(truncated="num_hidden_layers" in changed)
     return_freed_memory()
     return decoder
 

@@ -32,7 +32,17 @@ from creche.engine.worker.runner import Runner
 from creche.engine.worker.steering import Steerer
 from support import ON_GPU
 from support.adapters import merged_logprobs, save_adapter
-from support.checkpoints import expected_logits, expected_logprobs, logprob_errors, save_tiny, save_tokenizer
+from support.checkpoints import (
+    GEMMA3,
+    PHI,
+    SMOLLM,
+    expected_logits,
+    expected_logprobs,
+    logprob_errors,
+    save_tiny,
+    save_tokenizer,
+    score,
+)
 from support.ports import listening_addresses
 from support.simulated import gather, settled, until
 
@@ -96,6 +106,18 @@ async def test_a_model_matches_transformers_and_itself_through_preemption_and_a_
         assert [i for i, _ in result.logprobs[0].top] == expected[len(prompt) - 1].topk(2).indices.tolist()
 
 
+@pytest.mark.parametrize(
+    "family, settings",
+    [("phi3", PHI), ("smollm3", SMOLLM), ("gemma3_text", GEMMA3 | {"sliding_window": 3})],
+)
+def test_the_other_dense_families_match_transformers(tmp_path, family, settings):
+    folder, prompt = save_tiny(tmp_path, family, **settings | SMALL | {"num_hidden_layers": 2}), PROMPTS[0]
+    expected = expected_logprobs(folder, prompt)[range(5), prompt[1:]]
+    torch.testing.assert_close(
+        score(on_triton(folder, block_size=16), prompt, chunk=4), expected, atol=1e-3, rtol=0
+    )
+
+
 @pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
 async def test_two_ranks_match_transformers_and_themselves_with_tokens_fed_on_the_device(tmp_path):
     folder = save_tiny(tmp_path, "llama", **SMALL, num_hidden_layers=1)
@@ -136,15 +158,17 @@ async def test_an_awq_checkpoint_in_half_precision_matches_transformers(tmp_path
     torch.testing.assert_close(ours, torch.tensor(expected["logprobs"][:11]), atol=0.03, rtol=0)
 
 
-def launcher(folder, *, warm=True, **options):
+def on_triton(folder, **options):
     from creche.engine.worker.gpu.model import load_onto_gpu
 
     options = creche.Options(**OPTIONS | {"num_gpu_blocks_override": 16} | options)
     checkpoint = find_checkpoint(str(folder), options)
     gpu = find_gpu() if ON_GPU else INTERPRETER
-    runner = Runner(
-        load_onto_gpu(Assignment(checkpoint.config, tuple(map(str, checkpoint.files)), options, 16, gpu=gpu))
-    )
+    return load_onto_gpu(Assignment(checkpoint.config, tuple(map(str, checkpoint.files)), options, 16, gpu=gpu))
+
+
+def launcher(folder, *, warm=True, **options):
+    runner = Runner(on_triton(folder, **options))
     if warm:
         runner.warm_up()
     runner.store.device_tensors[0][:, :, :16] = 7

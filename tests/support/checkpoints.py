@@ -1,6 +1,7 @@
 """Tiny random checkpoints, saved by transformers, and transformers' own answers."""
 
 import json
+from copy import deepcopy
 
 import attrs
 import torch
@@ -16,20 +17,56 @@ from creche.engine.worker.messages import Assignment
 from creche.engine.worker.model import load_model
 from creche.engine.worker.runner import Runner
 
+# The switches of Phi-4-mini, SmolLM3-3B and Gemma 3 4B, at sizes where each shows within 100 tokens.
+PHI = {
+    "hidden_size": 96,
+    "tie_word_embeddings": True,
+    "sliding_window": 40,
+    "max_position_embeddings": 2048,
+    "original_max_position_embeddings": 512,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.75,
+        "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
+        "long_factor": [1.0, 2.0, 4.0, 9.0, 20.0, 40.0],
+    },
+}
+SMOLLM = {"num_hidden_layers": 3, "no_rope_layer_interval": 2}
+GEMMA3 = {
+    "num_hidden_layers": 3,
+    "head_dim": 16,
+    "query_pre_attn_scalar": 10,
+    "sliding_window": 24,
+    "sliding_window_pattern": 2,
+    "final_logit_softcapping": 5.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
+    },
+}
+
 
 def save_tiny_llama(folder, dtype=torch.float32, shard_size="1GB", **overrides):
     return save_tiny(folder, "llama", dtype, shard_size, **overrides)
 
 
 def save_tiny(folder, model_type, dtype=torch.float32, shard_size="1GB", **overrides):
+    return save_random(folder, tiny_config(model_type, **overrides), AutoModelForCausalLM, dtype, shard_size)
+
+
+def tiny_config(model_type, **overrides):
     """Its vocabulary is padded: the tokenizer has 257 tokens."""
     sizes = {"vocab_size": 263, "hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 512}
     tokens = {"eos_token_id": 256, "bos_token_id": 1, "pad_token_id": None}
     settings = sizes | heads | tokens | {"initializer_range": 0.2} | overrides
-    config = AutoConfig.for_model(model_type, **{k: v for k, v in settings.items() if v is not ...})
+    return AutoConfig.for_model(model_type, **{k: deepcopy(v) for k, v in settings.items() if v is not ...})
+
+
+def save_random(folder, config, kind, dtype=torch.float32, shard_size="1GB"):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    model = kind.from_config(config)
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.data.uniform_(0.5, 1.5)
@@ -123,12 +160,10 @@ def score(model, token_ids, chunk=1000, adapter=None):
     return torch.tensor([entry.logprob for result in results for entry in result.prompt_logprobs])
 
 
-def expected_logits(model, token_ids, **keywords):
+def expected_logits(model, token_ids, kind=AutoModelForCausalLM, **keywords):
     """[tokens, vocabulary], in fp32."""
     with torch.no_grad():
-        reference = AutoModelForCausalLM.from_pretrained(
-            model, dtype=torch.float32, attn_implementation="eager", **keywords
-        )
+        reference = kind.from_pretrained(model, dtype=torch.float32, attn_implementation="eager", **keywords)
         return reference(torch.tensor([token_ids])).logits[0]
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
@@ -16,6 +16,7 @@ from creche.engine.models.config import ModelConfig
 from creche.engine.models.hub import Repository, fetch, not_cached, open_repository
 from creche.engine.models.layout import Projection
 from creche.engine.models.sharding import whole
+from creche.engine.models.tensors import TOWER, plain_name
 from creche.engine.options import Options
 from creche.engine.tuning import Adapter
 
@@ -105,15 +106,16 @@ def _changes(file: TensorFile, modules: Modules, config: ModelConfig) -> list[_C
     names = {name.removeprefix(WRAPPER): name for name in file.headers}
     if not names:
         raise StartupError(f"{WEIGHTS} has no tensors: save the adapter again")
-    is_headless = any(name.startswith("layers.") for name in names)  # it was trained on an AutoModel
-    shard = whole(config)
+    prefix, shard = _layers_prefix(names), whole(config)
     targets = {
-        part.name.removeprefix("model." * is_headless): (layer, part)
+        prefix + part.name.removeprefix("model."): (layer, part)
         for layer in range(config.num_layers)
         for parts in adaptable(config, layer, shard)
         for part in parts
     }
     known = {name for module in targets for name in _pair(module)}
+    if config.wrapper:  # no text passes through its tower
+        known |= {name for name in names if TOWER.fullmatch(name)}
     if strays := sorted(names.keys() - known) + sorted(file.headers.keys() - set(names.values())):
         raise _stray(strays[0])
     changes = []
@@ -126,7 +128,15 @@ def _changes(file: TensorFile, modules: Modules, config: ModelConfig) -> list[_C
         if missing := [name for name in pair if name not in names]:
             raise StartupError(f"the adapter targets {module}, but has no tensor {missing[0]}: {OTHER_BASE}")
         changes.append(_change(file, modules, module, projection, [names[name] for name in pair]))
+    if not changes:
+        raise StartupError("the adapter changes only the vision tower, which creche does not run")
     return changes
+
+
+def _layers_prefix(names: Iterable[str]) -> str:
+    """What comes before `layers.`, which depends on the class of the model that it was trained on."""
+    prefixes = (name.partition("layers.")[0] for name in names if plain_name(name).startswith("model.layers."))
+    return next(prefixes, "model.")
 
 
 def _pair(module: str) -> tuple[str, str]:

@@ -1,9 +1,19 @@
 """A family is a description of how its checkpoints differ from the plainest decoder."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 import attrs
+
+from creche.engine.errors import StartupError
+from creche.engine.models.config import Style
+
+Fields = Mapping[str, Any]  # of config.json
+
+
+class NotNativeError(StartupError):
+    """Our decoder lacks something that transformers may have."""
 
 
 @attrs.frozen
@@ -16,13 +26,28 @@ class ExpertNames:
 
 @attrs.frozen(kw_only=True)
 class Family:
+    model_type: str
     # Values for fields that config.json omits, where they differ from Llama's.
-    defaults: Mapping[str, Any] = attrs.Factory(dict)
+    defaults: Fields = attrs.Factory(dict)
     switches: tuple[str, ...] = ()  # the optional fields of config.json that it heeds; it ignores the others
     biases: tuple[str, ...] = ()  # the matrices that always have one, among qkv, output and mlp
     qk_norm: bool = False  # whether each query and key head is normalized
     windows: Literal["none", "every layer", "by layer"] = "none"  # where `sliding_window` applies
     experts: ExpertNames | None = None
+    fused: bool = False  # whether q, k and v are one tensor, and gate and up another
+    ropes: tuple[Literal["partial", "longrope", "by layer"], ...] = ()  # what it has beyond the usual ones
+    style: Style = attrs.Factory(Style)
+    # Given config.json, the fields that it spells in a way of its own, as recognition.py reads them.
+    restate: Callable[[Fields, Path], Fields] = lambda fields, path: {}
+
+
+@attrs.frozen(kw_only=True)
+class Wrapper:
+    """A checkpoint that has a vision tower beside a family's model. Only that model is served."""
+
+    model_type: str
+    defaults: Fields  # for its `text_config`, where they differ from the family's
+    ignored: tuple[str, ...] = ()  # the fields there that have no effect in transformers
 
 
 @attrs.frozen(kw_only=True)

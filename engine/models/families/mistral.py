@@ -1,12 +1,15 @@
 """Mistral, and Mixtral, which is its mixture of experts."""
 
-from creche.engine.models.families.family import ExpertNames, Family
+from creche.engine.models.families.family import ExpertNames, Family, Wrapper
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
 
-MISTRAL = Family(defaults={**_DEFAULTS, "sliding_window": 4096}, windows="every layer")
+MISTRAL = Family(model_type="mistral", defaults={**_DEFAULTS, "sliding_window": 4096}, windows="every layer")
+
+MISTRAL3 = Wrapper(model_type="mistral3", defaults={"model_type": "mistral"})
 
 MIXTRAL = Family(
+    model_type="mixtral",
     defaults={
         **_DEFAULTS,
         "rope_theta": 1e6,

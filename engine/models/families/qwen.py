@@ -9,9 +9,16 @@ _DEFAULTS = {
     "use_sliding_window": False,
 }
 
-QWEN2 = Family(defaults=_DEFAULTS, switches=("use_sliding_window",), biases=("qkv",), windows="by layer")
+QWEN2 = Family(
+    model_type="qwen2",
+    defaults=_DEFAULTS,
+    switches=("use_sliding_window",),
+    biases=("qkv",),
+    windows="by layer",
+)
 
 QWEN3 = Family(
+    model_type="qwen3",
     defaults={**_DEFAULTS, "head_dim": 128},
     switches=("attention_bias", "use_sliding_window"),
     qk_norm=True,
@@ -19,6 +26,7 @@ QWEN3 = Family(
 )
 
 QWEN3_MOE = Family(
+    model_type="qwen3_moe",
     defaults={
         **_DEFAULTS,
         "num_key_value_heads": 4,

@@ -105,7 +105,14 @@ def _adapters(checkpoint: Checkpoint, options: creche.Options) -> Iterator[tuple
 
 
 def _architecture(config: ModelConfig) -> str:
-    facts = [config.model_type, f"{config.num_layers} layers", f"a context of {config.context_length:,}"]
+    name = (
+        f"{config.model_type} from {config.wrapper}, without its vision tower"
+        if config.wrapper
+        else config.model_type
+    )
+    facts = [name, f"{config.num_layers} layers", f"a context of {config.context_length:,}"]
+    if config.rope.short_factor:
+        facts[-1] += " unless --max-model-len asks for more"
     if any(config.windows):
         facts.append(f"a window of {max(config.windows):,}")
     if config.mixture:

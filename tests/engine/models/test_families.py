@@ -11,7 +11,17 @@ import torch
 import creche
 from creche import events
 from creche.engine.text.tokenizer import HubTokenizer
-from support.checkpoints import edit_config, expected_logprobs, load, logprob_errors, save_tiny, score
+from support.checkpoints import (
+    GEMMA3,
+    PHI,
+    SMOLLM,
+    edit_config,
+    expected_logprobs,
+    load,
+    logprob_errors,
+    save_tiny,
+    score,
+)
 from support.simulated import gather, settled
 
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 500.0}
@@ -30,6 +40,9 @@ FAMILIES = {
     "qwen3": {"head_dim": 32, "rope_parameters": YARN | {"beta_fast": 4.0, "truncate": False}},
     "qwen3_moe": WINDOW
     | {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 20, "mlp_only_layers": [0]},
+    "phi3": PHI,
+    "smollm3": SMOLLM | WINDOW | {"attention_bias": True, "mlp_bias": True},
+    "gemma3_text": GEMMA3 | {"attention_bias": True},
 }
 SAMPLING = creche.Sampling(max_tokens=150, seed=0, ignore_eos=True, logprobs=2)
 TOKENS = torch.randint(256, (300,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -39,8 +52,12 @@ def respell(folder):
     """As transformers 4 wrote config.json."""
     config = json.loads((folder / "config.json").read_text())
     rope = config["rope_parameters"]
+    local, rope = rope.get("sliding_attention"), rope.get("full_attention", rope)
     theta, kind = rope.pop("rope_theta"), rope.pop("rope_type")
     older = {"rope_theta": theta, "rope_scaling": None if kind == "default" else rope | {"type": kind}}
+    older["partial_rotary_factor"] = rope.pop("partial_rotary_factor", None)
+    if local:
+        older |= {"rope_local_base_freq": local["rope_theta"], "sliding_window_pattern": 2}
     if config["model_type"] == "qwen3_moe":
         older |= {
             "num_experts": config.get("num_local_experts") or config["num_experts"],
@@ -106,6 +123,11 @@ async def test_a_family_matches_transformers_and_gets_its_solo_answers_in_a_crow
         ("qwen3_moe", FAMILIES["qwen3_moe"] | {"norm_topk_prob": True, "decoder_sparse_step": 2}, {}),
         ("mixtral", {}, {"rope_parameters": None, "rms_norm_eps": None, "num_local_experts": None}),
         ("llama", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}, {"sliding_window": 8}),
+        ("phi3", PHI, {"rope_scaling": PHI["rope_parameters"] | {"rope_type": "yarn"}}),  # an early name
+        ("phi3", {}, {"rope_parameters": None, "rms_norm_eps": None}),
+        ("smollm3", {"num_hidden_layers": 4}, {"no_rope_layers": None, "rope_parameters": None}),
+        ("gemma3_text", GEMMA3, {"rope_parameters": None, "query_pre_attn_scalar": None}),
+        ("gemma3_text", GEMMA3, {"attn_logit_softcapping": 1.0}),  # which transformers ignores
     ],
 )
 def test_a_config_means_to_the_reference_back_end_what_it_means_to_transformers(
@@ -118,6 +140,16 @@ def test_a_config_means_to_the_reference_back_end_what_it_means_to_transformers(
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
 
 
+def test_longrope_has_one_set_of_factors_for_every_position_which_the_context_picks(tmp_path):
+    folder = save_tiny(tmp_path, "phi3", **PHI | {"original_max_position_embeddings": 64})
+    assert load(folder).decoder.max_length == 64
+    expected = expected_logprobs(folder, TOKENS[:90])[range(89), TOKENS[1:90]]
+    ours = score(load(folder, max_model_len=90), TOKENS[:90], chunk=20)
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
+    with pytest.raises(creche.StartupError, match="the model's context is 2048"):
+        load(folder, max_model_len=2049)
+
+
 def test_yarn_stretches_the_context(tmp_path):
     folder = save_tiny(tmp_path, "qwen2", max_position_embeddings=64)
     assert load(folder).decoder.max_length == 64
@@ -125,7 +157,9 @@ def test_yarn_stretches_the_context(tmp_path):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("family, quantization", [("mixtral", "int8"), ("qwen2", "int4")])
+@pytest.mark.parametrize(
+    "family, quantization", [("mixtral", "int8"), ("qwen2", "int4"), ("gemma3_text", "int8")]
+)
 @pytest.mark.usefixtures("preloaded")
 async def test_weights_quantized_at_load_get_their_solo_answers_in_a_crowd(tmp_path, family, quantization):
     folder = save_tiny(tmp_path, family, torch.bfloat16, **FAMILIES[family])
@@ -151,8 +185,9 @@ async def test_a_model_on_transformers_code_matches_it_in_a_crowd(tmp_path, capl
     [
         ("gpt2", UNGROUPED | {"scale_attn_by_inverse_layer_idx": True}, {}),
         ("gemma", {"head_dim": 16, "dtype": torch.bfloat16}, {"dtype": "float32"}),
-        ("gemma3_text", GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}, {}),
-        ("phi3", {"sliding_window": 24}, {"kernels": "reference"}),
+        ("gemma3_text", GEMMA3 | {"hidden_activation": "relu"}, {}),
+        ("phi3", {"sliding_window": 24, "hidden_act": "gelu"}, {"kernels": "reference"}),
+        ("smollm3", SMOLLM | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}),
         ("gpt_neox", {"num_key_value_heads": ..., "hidden_size": 96}, {}),
         ("llama", {"hidden_act": "gelu"}, {}),
         ("mixtral", FAMILIES["mixtral"], {"model_impl": "transformers"}),

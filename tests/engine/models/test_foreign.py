@@ -95,7 +95,7 @@ def test_a_checkpoint_that_cannot_run_gets_one_clear_line(tmp_path, damage, mess
 def test_longrope_ends_where_its_frequencies_would_depend_on_the_batch(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
     folder = save_tiny(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=64)
-    assert load(folder).decoder.max_length == 64
+    assert load(folder, model_impl="transformers").decoder.max_length == 64
 
 
 def test_dummy_weights_and_quantizing_work_there_too(tmp_path):

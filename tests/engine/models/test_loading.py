@@ -78,7 +78,7 @@ async def test_a_checkpoint_in_a_folder_matches_transformers(tmp_path, saved, ol
             "extra tensor .*bias",
         ),
         (lambda f: edit_tensors(f, **{"model.norm.weight": torch.ones(72).int()}), "model.norm.weight is I32"),
-        (lambda f: edit_config(f, model_type="novel"), "'novel' is not supported.*use one of llama"),
+        (lambda f: edit_config(f, model_type="novel"), "'novel' is not supported.*use one of .*llama"),
         (lambda f: edit_config(f, model_type=None), "names no model_type"),
         (lambda f: edit_config(f, rope_scaling={"type": "new"}), "rope type 'new'"),
         (lambda f: edit_config(f, intermediate_size=99), r"shape \(100, 72\)"),

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import trio
-from transformers import AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 import creche
 from creche import Sampling, events
@@ -50,6 +50,17 @@ async def test_other_published_checkpoints_match_transformers(model):
     errors = logprob_errors(result, prompt, expected_logprobs(model, prompt + list(result.token_ids)))
     print(f"{model}: largest error {errors.max():.2g}")
     assert errors.max() < 0.002
+
+
+async def test_a_published_checkpoint_with_a_vision_tower_chats_as_in_transformers():
+    model, chat = "HuggingFaceTB/SmolVLM-256M-Instruct", [{"role": "user", "content": TEXT[:400]}]
+    prompt = (
+        AutoTokenizer.from_pretrained(model).apply_chat_template(chat, add_generation_prompt=True).input_ids
+    )
+    async with creche.open_engine(model, dtype="float32") as engine:
+        result = await engine.generate(chat, Sampling(max_tokens=12, seed=1, logprobs=0, prompt_logprobs=0))
+    expected = expected_logprobs(model, prompt + list(result.token_ids), kind=AutoModelForImageTextToText)
+    assert logprob_errors(result, prompt, expected).max() < 0.002
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 import creche
 from creche.engine.machine.sizing import size_up
@@ -19,7 +20,17 @@ from creche.engine.worker.runner import Runner
 from creche.kernels.cpu.library import usable_libraries
 from creche.kernels.cpu.packing import Format
 from support import MODEL
-from support.checkpoints import edit_tensors, fuse_experts, load, save_tiny, score
+from support.checkpoints import (
+    GEMMA3,
+    PHI,
+    SMOLLM,
+    edit_tensors,
+    fuse_experts,
+    load,
+    pack_awq,
+    save_tiny,
+    score,
+)
 from support.pooling import save_tiny_pooler, vectors
 from support.ranks import matrices_in, run_split
 
@@ -68,6 +79,9 @@ def test_a_split_4_bit_checkpoint_matches_the_model_that_was_packed(name, size):
         ("qwen3", {"head_dim": 16}, {"kernels": "reference"}),
         ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 44}, {}),
         ("mistral", {"sliding_window": 9}, {}),
+        ("phi3", PHI, {}),
+        ("smollm3", SMOLLM, {}),
+        ("gemma3_text", GEMMA3 | {"attention_bias": True}, {}),
     ],
 )
 def test_every_family_scores_alike_however_it_is_split(tmp_path, family, settings, options):
@@ -84,6 +98,26 @@ def test_fused_experts_and_a_head_that_only_claims_to_be_tied_split_as_they_load
     edit_tensors(folder, **{"lm_head.weight": torch.randn(263, 72)})
     expected = score(load(folder), token_ids)
     torch.testing.assert_close(score_split(fuse_experts(folder), token_ids, 2), expected, atol=1e-4, rtol=0)
+
+
+def test_fused_projections_in_4_bits_score_as_they_do_apart(tmp_path):
+    sizes, token_ids = (
+        {"hidden_size": 96, "intermediate_size": 96, "rms_norm_eps": 1e-5},
+        list(range(3, 263, 7)),
+    )
+    apart, fused = (
+        save_tiny(tmp_path / "apart", "llama", **sizes),
+        save_tiny(tmp_path / "fused", "phi3", **sizes),
+    )
+    for name, tensor in load_file(fused / "model.safetensors").items():
+        module = name.split(".")[-2]
+        parts = {"qkv_proj": {"q": 96, "k": 32, "v": 32}, "gate_up_proj": {"gate": 96, "up": 96}}.get(module)
+        names = [name.replace(module, f"{part}_proj") for part in parts] if parts else [name]
+        edit_tensors(
+            apart, **dict(zip(names, tensor.split([*parts.values()]) if parts else [tensor], strict=True))
+        )
+    expected = score(load(pack_awq(apart, 16)), token_ids)
+    torch.testing.assert_close(score_split(pack_awq(fused, 16), token_ids, 2), expected, atol=1e-4, rtol=0)
 
 
 def test_weights_that_are_quantized_as_they_load_keep_their_groups(tmp_path):
@@ -117,7 +151,10 @@ def test_a_ranks_weights_shrink_in_proportion(tiny_mixtral, tiny_awq_llama, size
 @pytest.mark.parametrize("kernels", [*usable_libraries(), "reference"])
 def test_the_planned_weights_are_exactly_what_each_build_holds(tmp_path, tiny_mixtral, tiny_awq_llama, kernels):
     odd = save_tiny(tmp_path, "llama", torch.bfloat16, intermediate_size=101, tie_word_embeddings=True)
+    fused, gemma = save_tiny(tmp_path / "phi", "phi3"), save_tiny(tmp_path / "gemma", "gemma3_text", **GEMMA3)
     for folder, quantization in [
+        (fused, "int4"),
+        (gemma, None),
         (odd, None),
         (odd, "int8"),
         (tiny_mixtral, None),

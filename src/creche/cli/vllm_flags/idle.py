@@ -65,7 +65,8 @@ GROUPS = (
     ),
     Group(
         "this is always on",
-        switches="enable-prompt-tokens-details enable-request-id-headers enable-server-load-tracking",
+        switches="enable-prompt-tokens-details enable-request-id-headers enable-server-load-tracking "
+        "language-model-only",
     ),
     Group("there are no pages of API docs", switches="disable-fastapi-docs enable-offline-docs"),
     Group(
@@ -78,7 +79,7 @@ GROUPS = (
         "it is about images, audio or video, and creche takes only text",
         switches="disable-chunked-mm-input disable-mm-preprocessor-cache "
         "enable-multimodal-encoder-data-parallel enable-shm-tensor-arena interleave-mm-strings "
-        "language-model-only mm-device-do-normalize mm-encoder-fp8-scale-save-every-wrap skip-mm-profiling",
+        "mm-device-do-normalize mm-encoder-fp8-scale-save-every-wrap skip-mm-profiling",
         others="allowed-local-media-path allowed-media-domains ec-manager-config encoder-cache-size "
         "limit-mm-per-prompt media-io-kwargs mm-encoder-attn-backend mm-encoder-attn-dtype "
         "mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-path "

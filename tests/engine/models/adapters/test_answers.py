@@ -61,7 +61,14 @@ def test_what_peft_saves_gives_the_merged_models_logprobs(tiny_llama, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    "family, targets", [("qwen2", "all-linear"), ("qwen3", "all-linear"), ("mixtral", ATTENTION)]
+    "family, targets",
+    [
+        ("qwen2", "all-linear"),
+        ("qwen3", "all-linear"),
+        ("mixtral", ATTENTION),
+        ("phi3", "all-linear"),
+        ("gemma3_text", "all-linear"),
+    ],
 )
 def test_each_family_takes_adapters_whole_split_and_on_the_reference(tmp_path, family, targets):
     base = save_tiny(tmp_path / "base", family)

@@ -45,6 +45,7 @@ def assert_near(ours, expected):
         ("xlm-roberta", {"type_vocab_size": 1, "hidden_act": "gelu_new", "auto_class": AutoModelForMaskedLM}),
         ("camembert", {"hidden_act": "relu"}),
         ("qwen3", {}),
+        ("gemma3_text", {"head_dim": 16, "num_key_value_heads": 1, "sliding_window": 9}),
     ],
 )
 def test_embeddings_are_those_of_transformers_and_the_same_bits_alone(tmp_path, family, settings, pooling_type):
