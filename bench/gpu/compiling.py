@@ -104,7 +104,7 @@ def variants(fields, dtype, deterministic, has_adapters, chip):
     if has_adapters:
         spec = AdapterSpec([adaptable(config, 0, whole(config))], str(dtype).removeprefix("torch."))
         decoder = AdapterStore(decoder, spec, creche.Options(enable_lora=True)).decoder
-    caches = ops.empty((1, 2, 30000, config.num_kv_heads, 16, 128), dtype)
+    caches = ops.empty((1, 2, 30000, config.num_kv_heads, 16, config.head_dim), dtype)
     driver = GpuDriver(Interpreted(), decoder, creche.Options())
 
     def launched(sizes):
