@@ -160,10 +160,15 @@ class Ops(Protocol):
         qkv: [tokens, (heads + 2 * kv_heads) * head_dim]
         rotations: [positions, dims], cosines and then sines, for the first `dims` of each head; or none
         cache: [2, blocks, kv_heads, block_size, head_dim]; the back end may reorder the last two axes
+
+        With a cache of no heads, `qkv` holds only queries, and nothing is written.
         """
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, rule: Attention = CAUSAL) -> None:
-        """Causal attention of each token over its row's cache. out: [tokens, heads * head_dim]"""
+        """Causal attention of each token over its row's cache. out: [tokens, heads * head_dim]
+
+        Only the queries are read from `qkv`, whose lines need hold no more.
+        """
 
     def attend_mutually(self, out: Tensor, qkv: Tensor, batch: Batch, head_dim: int) -> None:
         """Attention of each token over all of its row, with no cache. Every row must start at position 0.

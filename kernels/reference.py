@@ -113,9 +113,11 @@ class ReferenceOps:
         heads = qkv.view(len(qkv), -1, head_dim)
         if rotations is not None:
             cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
-            turning = heads[:, :-num_kv_heads, : rotations.shape[1]]
+            turning = heads[:, : heads.shape[1] - num_kv_heads, : rotations.shape[1]]
             low, high = turning.chunk(2, dim=-1)
             turning.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+        if not num_kv_heads:
+            return
 
         blocks = batch.tables[batch.table_starts + batch.positions // block_size]
         offsets = batch.positions % block_size

@@ -11,6 +11,7 @@ from creche.engine.models.layout import (
     dense_of,
     embedding_of,
     head_of,
+    layer_input_of,
     layer_of,
     own_group_size,
 )
@@ -67,6 +68,8 @@ class Footprint:
             for own in (encoder_layer_of(config, index, shard) for index in range(config.num_layers)):
                 yield from (_Matrix(parts, bits) for parts in (own.qkv, (own.output,), (own.up,), (own.down,)))
             return
+        for index in range(config.num_layers) if config.layer_input_size else ():
+            yield from (_Matrix((part,), None) for part in layer_input_of(config, index))
         for layer in (layer_of(config, index, shard) for index in range(config.num_layers)):
             yield from (_Matrix(layer.qkv, bits), _Matrix((layer.output,), bits))
             if layer.router:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from creche.engine.errors import StartupError
-from creche.engine.models.config import ModelConfig, QuantFormat
+from creche.engine.models.config import LayerShape, ModelConfig, QuantFormat
 from creche.engine.models.decoder import Decoder
-from creche.engine.models.layers import Layer, Mlp, RmsNorm, SelfAttention, SparseMlp
+from creche.engine.models.layers import Layer, LayerInput, Mlp, RmsNorm, SelfAttention, SparseMlp
 from creche.engine.models.layout import (
     HEAD,
     HEAD_BITS,
@@ -19,6 +19,7 @@ from creche.engine.models.layout import (
     cut,
     embedding_of,
     head_of,
+    layer_input_of,
     layer_of,
 )
 from creche.engine.models.quantization.reading import input_order, is_quantized, read_quantized
@@ -46,16 +47,16 @@ class Assembly:
         embedding = head = self.matrix(embedding_of(config, self.shard))
         if config.packs_head(self.bits):
             head = attrs.evolve(self, bits=self.bits and HEAD_BITS).matrix(head_of(config, self.shard))
-        ropes = [config.rope_of(index) for index in range(config.num_layers)]
-        tables = {r: self.ops.place(rotations(r, config.head_dim, max_length)) for r in set(ropes) if r}
+        ropes = [(config.rope_of(index), shape.head_dim) for index, shape in enumerate(config.shapes)]
+        tables = {
+            (r, dim): self.ops.place(rotations(r, dim, max_length)) if r else None for r, dim in set(ropes)
+        }
         return Decoder(
             config=self.shard.narrow(config),
             ops=self.ops,
             max_length=max_length,
             embedding=embedding,
-            layers=tuple(
-                self._layer(index, tables[rope] if rope else None) for index, rope in enumerate(ropes)
-            ),
+            layers=tuple(self._layer(index, tables[rope]) for index, rope in enumerate(ropes)),
             final_norm=self._norm("model.norm"),
             lm_head=head,
         )
@@ -70,11 +71,14 @@ class Assembly:
 
     def _layer(self, index: int, rotations: Tensor | None) -> Layer:
         config, layout = self.config, layer_of(self.config, index, self.shard)
+        shape, attention = self.shard.narrow(config).shapes[index], f"{layout.name}.self_attn"
+        if shape.kv_from is not None:  # a checkpoint may hold these all the same
+            self.weights.skip_all(f"{attention}.k_", f"{attention}.v_")
         layer = Layer(
             mixer_norm=self._norm(f"{layout.name}.input_layernorm"),
             mixer=SelfAttention(
                 qkv=self.matrix(*layout.qkv),
-                qk_norm=self._qk_norm(f"{layout.name}.self_attn") if config.qk_norm else None,
+                qk_norm=self._qk_norm(attention, shape) if config.qk_norm else None,
                 output=self.matrix(layout.output),
                 rotations=rotations,
                 rule=Attention(
@@ -84,6 +88,9 @@ class Assembly:
             ),
             feed_forward_norm=self._norm(f"{layout.name}.post_attention_layernorm"),
             feed_forward=self._feed_forward(layout),
+            kv_from=shape.kv_from,
+            own_input=self._layer_input(layout.name, index) if config.layer_input_size else None,
+            scale=self._scalar(f"{layout.name}.layer_scalar") if config.style.scales_layers else None,
         )
         if not config.style.norms_outputs:
             return layer
@@ -93,6 +100,19 @@ class Assembly:
             feed_forward_norm=self._norm(f"{layout.name}.pre_feedforward_layernorm"),
             feed_forward_output_norm=self._norm(f"{layout.name}.post_feedforward_layernorm"),
         )
+
+    def _layer_input(self, name: str, index: int) -> LayerInput:
+        config = self.config
+        table, projection, gate, output = map(self.matrix, layer_input_of(config, index))
+        weight = self.ops.place(self._norm_weight("model.per_layer_projection_norm", config.layer_input_size))
+        # Gemma divides the projection by the root of hidden_size before this norm. A larger eps does the same.
+        norm = RmsNorm(weight, config.norm_eps * config.hidden_size)
+        return LayerInput(
+            table, projection, gate, output, norm, self._norm(f"{name}.post_per_layer_input_norm")
+        )
+
+    def _scalar(self, name: str) -> Tensor:
+        return self.ops.place(self.weights.read(name, 1))
 
     def _feed_forward(self, layout: LayerLayout) -> Mlp | SparseMlp:
         mlps, mixture = [self._mlp(mlp) for mlp in layout.mlps], self.config.mixture
@@ -156,10 +176,12 @@ class Assembly:
         weight = self._norm_weight(name, self.config.hidden_size)
         return RmsNorm(self.ops.place(weight), self.config.norm_eps)
 
-    def _qk_norm(self, name: str) -> Tensor:
-        config = self.shard.narrow(self.config)
-        query, key = (self._norm_weight(f"{name}.{part}_norm", config.head_dim) for part in "qk")
-        return self.ops.place(torch.stack([query] * config.num_heads + [key] * config.num_kv_heads))
+    def _qk_norm(self, name: str, shape: LayerShape) -> Tensor:
+        weights = [self._norm_weight(f"{name}.q_norm", shape.head_dim)] * shape.num_heads
+        if count := shape.num_own_kv_heads:
+            key = self._norm_weight(f"{name}.k_norm", shape.head_dim)
+            weights += [key] * count + [torch.ones_like(key)] * count * self.config.style.norms_values
+        return self.ops.place(torch.stack(weights))
 
     def _norm_weight(self, name: str, width: int) -> Tensor:
         weight = self.weights.read(f"{name}.weight", width).float()

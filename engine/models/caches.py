@@ -23,9 +23,13 @@ class CacheSpec:
 
 
 def cache_specs(config: ModelConfig, dtype: str) -> tuple[CacheSpec, ...]:
-    """One for each layer. An encoder's are empty, since its prompts are whole in one step."""
-    num_heads = 0 if config.encoding else config.num_kv_heads
-    return (CacheSpec(num_heads, config.head_dim, dtype),) * config.num_layers
+    """One for each layer. An encoder's are empty, since its prompts are whole in one step.
+
+    So is that of a layer which reads another's.
+    """
+    return tuple(
+        CacheSpec(0 if config.encoding else s.num_own_kv_heads, s.head_dim, dtype) for s in config.shapes
+    )
 
 
 def itemsize(dtype: str) -> int:

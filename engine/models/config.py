@@ -41,8 +41,10 @@ class Rope:
     long_factor: tuple[Positive, ...] | None = None
 
     def num_dims(self, head_dim: int) -> int:
-        """How much of each head it turns."""
-        return int(head_dim * (self.partial_rotary_factor or 1))
+        """How much of each head it turns. The `proportional` type spans a head, and holds some pairs still."""
+        return (
+            head_dim if self.rope_type == "proportional" else int(head_dim * (self.partial_rotary_factor or 1))
+        )
 
 
 @attrs.frozen(kw_only=True)
@@ -53,6 +55,30 @@ class Style:
     scales_embedding: bool = False  # by the root of its width
     norms_outputs: bool = False  # of attention and the MLP, before they join the residual stream
     norms_from_one: bool = False  # a norm's weights are stored less 1
+    norms_values: bool = False  # each value head, with no weights
+    scales_layers: bool = False  # each layer ends by multiplying the residual stream by a number of its own
+
+
+@attrs.frozen(kw_only=True)
+class LayerShape:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    intermediate_size: int
+    kv_from: int | None = None  # the earlier layer whose cache it reads, if it computes no keys and values
+    keys_as_values: bool = False  # one projection gives both
+
+    @property
+    def num_own_kv_heads(self) -> int:
+        return self.num_kv_heads if self.kv_from is None else 0
+
+    @property
+    def query_size(self) -> int:
+        return self.num_heads * self.head_dim
+
+    @property
+    def qkv_size(self) -> int:
+        return self.query_size + 2 * self.num_own_kv_heads * self.head_dim
 
 
 @attrs.frozen
@@ -154,6 +180,19 @@ class ModelConfig:
     attention_scale: float | None = None  # of the scores; by default head_dim ** -0.5
     logit_cap: float = 0.0  # logits become cap * tanh(logit / cap); 0 is none
     wrapper: str | None = None  # the checkpoint's own model_type, if this is the text model within it
+    layer_shapes: tuple[LayerShape, ...] = ()  # empty if every layer has the sizes above
+    layer_input_size: int = 0  # of the embedding that each layer has for itself, if any
+
+    @property
+    def shapes(self) -> tuple[LayerShape, ...]:
+        """Each layer's."""
+        usual = LayerShape(
+            num_heads=self.num_heads,
+            num_kv_heads=self.num_kv_heads,
+            head_dim=self.head_dim,
+            intermediate_size=self.intermediate_size,
+        )
+        return self.layer_shapes or (usual,) * self.num_layers
 
     def rope_of(self, layer: int) -> Rope | None:
         return self.layer_ropes[layer] if self.layer_ropes else self.rope
@@ -170,16 +209,14 @@ class ModelConfig:
         return self.pooler is None and bool(self.foreign or bits or not self.tied_embeddings)
 
     @property
-    def qkv_size(self) -> int:
-        return (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
-
-    @property
     def num_layer_weights(self) -> int:
         """The number of weights that a token passes through in the layers. Each costs it one multiply-add."""
         if self.foreign:
             return max(self.foreign.num_linear_weights - self.vocab_size * self.hidden_size, 1)
-        mlp = (2 if self.encoding else 3) * self.intermediate_size
-        widths = self.num_layers * (self.qkv_size + self.num_heads * self.head_dim + mlp)
+        per_unit, own_input = 2 if self.encoding else 3, 3 * self.layer_input_size
+        widths = sum(
+            s.qkv_size + s.query_size + per_unit * s.intermediate_size + own_input for s in self.shapes
+        )
         if mixture := self.mixture:
             widths += 3 * len(mixture.layers) * (mixture.num_active * mixture.size - self.intermediate_size)
         return self.hidden_size * widths
@@ -187,9 +224,10 @@ class ModelConfig:
     @property
     def activation_widths(self) -> tuple[int, ...]:
         """The widths of a step's buffers, in the order of `layers.Activations`."""
-        attended, scores = self.num_heads * self.head_dim, self.mixture.num_experts if self.mixture else 0
-        hidden, branch = self.hidden_size, self.hidden_size * self.style.norms_outputs
-        return hidden, hidden, self.qkv_size, attended, self.intermediate_size, scores, branch
+        hidden, own = self.hidden_size, self.layer_input_size
+        sizes = [(shape.qkv_size, shape.query_size, max(shape.intermediate_size, own)) for shape in self.shapes]
+        widest, scores = map(max, zip(*sizes, strict=True)), self.mixture.num_experts if self.mixture else 0
+        return hidden, hidden, *widest, scores, hidden * self.style.norms_outputs, hidden * bool(own), own, own
 
 
 @attrs.frozen

@@ -55,18 +55,24 @@ class Decoder:
         self._embed(x.hidden, batch.token_ids)
         if self.config.style.scales_embedding:
             self.ops.interject(partial(x.hidden.mul_, self.config.hidden_size**0.5))
+        if self.config.layer_input_size:
+            self.ops.interject(partial(x.embedded.copy_, x.hidden))
         if self.places is not None:
             assert batch.places is not None
             self.ops.add_lookup(x.hidden, self.places, batch.places)
         for layer, cache in zip(self.layers, caches, strict=True):
             layer.mixer_norm.apply(self.ops, x)
             with self._branch(x, layer.mixer_output_norm) as y:
-                layer.mixer.add(self.ops, y, cache, batch)
-            if layer is not self.layers[-1]:
+                layer.mixer.add(
+                    self.ops, y, cache, cache if layer.kv_from is None else caches[layer.kv_from], batch
+                )
+            if layer is not self._deferred:
                 self._feed_forward(layer, x)
+                self._finish(layer, x, batch)
 
     def final_hidden(self, x: Activations) -> None:
-        self._feed_forward(self.layers[-1], x)
+        if self._deferred:
+            self._feed_forward(self._deferred, x)
         self.final_norm.apply(self.ops, x)
 
     def head(self, out: Tensor, x: Activations) -> None:
@@ -76,6 +82,18 @@ class Decoder:
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         return self.ops.record(calls)
+
+    @property
+    def _deferred(self) -> Layer | None:
+        """The layer whose feed-forward waits for `final_hidden`: the last, unless it has more to do then."""
+        last = self.layers[-1]
+        return last if last.own_input is None and last.scale is None else None
+
+    def _finish(self, layer: Layer, x: Activations, batch: Batch) -> None:
+        if layer.own_input:
+            layer.own_input.add(self.ops, x, batch.token_ids)
+        if layer.scale is not None:
+            self.ops.interject(partial(x.hidden.mul_, layer.scale))
 
     def _feed_forward(self, layer: Layer, x: Activations) -> None:
         layer.feed_forward_norm.apply(self.ops, x)

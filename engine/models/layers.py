@@ -23,16 +23,25 @@ class Activations:
     gated: Tensor
     scores: Tensor  # a router's, for each expert
     branch: Tensor  # a part's output, where that is normed before it joins the stream
+    embedded: Tensor  # these three are a `LayerInput`'s
+    projected: Tensor
+    layer_input: Tensor
 
     @classmethod
     def empty(cls, config: ModelConfig, ops: Ops, num_tokens: int) -> "Activations":
-        dtypes = torch.float32, *[ops.operand_dtype] * 4, torch.float32, torch.float32
+        operand = ops.operand_dtype
+        dtypes = torch.float32, *[operand] * 4, *[torch.float32] * 2, operand, *[torch.float32] * 2
         return cls(
             *(ops.empty((num_tokens, n), t) for n, t in zip(config.activation_widths, dtypes, strict=True))
         )
 
     def first(self, num_tokens: int) -> "Activations":
         return Activations(*(buffer[:num_tokens] for buffer in attrs.astuple(self, recurse=False)))
+
+
+def _narrowed(buffer: Tensor, width: int) -> Tensor:
+    """A buffer is as wide as the widest layer needs. A narrower one packs its lines at the front."""
+    return buffer.view(-1)[: len(buffer) * width].view(len(buffer), width)
 
 
 @attrs.frozen(eq=False)
@@ -66,13 +75,15 @@ class SelfAttention:
     qk_norm: Tensor | None  # the weights of a norm on each query and key head, if the family has one
     norm_eps: float
 
-    def add(self, ops: Ops, x: Activations, cache: Tensor, batch: Batch) -> None:
-        ops.linear(x.qkv, x.normed, self.qkv)
+    def add(self, ops: Ops, x: Activations, cache: Tensor, seen: Tensor, batch: Batch) -> None:
+        """It writes to `cache`, and attends to `seen`, which is the same unless layers share their KV."""
+        qkv, attended = _narrowed(x.qkv, self.qkv.num_outputs), _narrowed(x.attended, self.output.num_inputs)
+        ops.linear(qkv, x.normed, self.qkv)
         if self.qk_norm is not None:
-            ops.norm_heads(x.qkv, self.qk_norm, self.norm_eps)
-        ops.rope_and_store(x.qkv, self.rotations, cache, batch)
-        ops.attend(x.attended, x.qkv, cache, batch, self.rule)
-        ops.add_linear(x.hidden, x.attended, self.output)
+            ops.norm_heads(qkv, self.qk_norm, self.norm_eps)
+        ops.rope_and_store(qkv, self.rotations, cache, batch)
+        ops.attend(attended, qkv, seen, batch, self.rule)
+        ops.add_linear(x.hidden, attended, self.output)
 
 
 @attrs.frozen(eq=False)
@@ -83,7 +94,7 @@ class MutualAttention:
     output: Matrix
     head_dim: int
 
-    def add(self, ops: Ops, x: Activations, cache: Tensor, batch: Batch) -> None:
+    def add(self, ops: Ops, x: Activations, cache: Tensor, seen: Tensor, batch: Batch) -> None:
         ops.linear(x.qkv, x.normed, self.qkv)
         ops.attend_mutually(x.attended, x.qkv, batch, self.head_dim)
         ops.add_linear(x.hidden, x.attended, self.output)
@@ -108,8 +119,9 @@ class Mlp:
     units: Tensor | None = None  # the inner units that this rank holds, if they are not its shard's range
 
     def add(self, ops: Ops, x: Activations) -> None:
-        ops.gated_linear(x.gated, x.normed, self.gate_up, self.activation)
-        ops.add_linear(x.hidden, x.gated, self.down)
+        gated = _narrowed(x.gated, self.down.num_inputs)
+        ops.gated_linear(gated, x.normed, self.gate_up, self.activation)
+        ops.add_linear(x.hidden, gated, self.down)
 
 
 @attrs.frozen(eq=False)
@@ -122,6 +134,33 @@ class SparseMlp:
         ops.add_experts(x.hidden, x.normed, x.scores, self.experts)
 
 
+@attrs.frozen(eq=False)
+class LayerInput:
+    """A small embedding of the token for one layer alone, which the residual stream gates and then takes in.
+
+    It is the sum of a line of `table` and a projection of the token's first embedding, in `x.embedded`.
+    """
+
+    table: Matrix
+    projection: Matrix
+    gate: Matrix
+    output: Matrix
+    projection_norm: RmsNorm
+    output_norm: RmsNorm
+
+    def add(self, ops: Ops, x: Activations, token_ids: Tensor) -> None:
+        size, own = self.gate.num_outputs, x.layer_input
+        gated = _narrowed(x.gated, size)
+        ops.linear(x.projected, x.embedded, self.projection)
+        ops.embed(own, self.table, token_ids)
+        ops.interject(lambda: (own.mul_(size**0.5), x.normed.copy_(x.hidden)))
+        ops.add_rms_norm(own, x.projected, self.projection_norm.weight, self.projection_norm.eps)
+        ops.activated_linear(gated, x.normed, self.gate, "gelu_tanh")
+        ops.interject(lambda: gated.mul_(own.mul_(0.5**0.5)))
+        ops.linear(x.branch, gated, self.output)
+        ops.add_rms_norm(x.hidden, x.branch, self.output_norm.weight, self.output_norm.eps)
+
+
 @attrs.frozen(eq=False, kw_only=True)
 class Layer:
     mixer_norm: Norm
@@ -130,3 +169,6 @@ class Layer:
     feed_forward: Mlp | SparseMlp | PlainMlp
     mixer_output_norm: RmsNorm | None = None
     feed_forward_output_norm: RmsNorm | None = None
+    kv_from: int | None = None  # the layer whose cache its mixer attends to, if not its own
+    own_input: LayerInput | None = None
+    scale: Tensor | None = None  # multiplies the residual stream at its end

@@ -73,13 +73,19 @@ def dense_of(dense: Dense) -> Projection:
 
 
 def layer_of(config: ModelConfig, index: int, shard: Shard) -> LayerLayout:
-    name, hidden, dim = f"model.layers.{index}", config.hidden_size, config.head_dim
-    queries, keys = config.num_heads * dim, config.num_kv_heads * dim
+    shape, shard = config.shapes[index], shard.of_layer(index)
+    name, hidden, dim = f"model.layers.{index}", config.hidden_size, shape.head_dim
+    queries, keys = shape.query_size, shape.num_kv_heads * dim
     own_queries, own_keys = (range(h.start * dim, h.stop * dim) for h in (shard.heads, shard.kv_heads))
     qkv_bias, output_bias = "qkv" in config.biases, "output" in config.biases
+    parts = (
+        ("q", queries, own_queries),
+        ("k", keys, own_keys),
+        ("k" if shape.keys_as_values else "v", keys, own_keys),
+    )
     qkv = tuple(
         Projection(f"{name}.self_attn.{part}_proj", size, hidden, has_bias=qkv_bias, outputs=own)
-        for part, size, own in (("q", queries, own_queries), ("k", keys, own_keys), ("v", keys, own_keys))
+        for part, size, own in (parts if shape.num_own_kv_heads else parts[:1])
     )
     family = FAMILIES[config.model_type]
     if family.fused:
@@ -94,7 +100,7 @@ def layer_of(config: ModelConfig, index: int, shard: Shard) -> LayerLayout:
 
     mixture, names = config.mixture, family.experts
     if not (mixture and names and index in mixture.layers):
-        dense = mlp(f"{name}.mlp", ExpertNames(), config.intermediate_size, shard.inner)
+        dense = mlp(f"{name}.mlp", ExpertNames(), shape.intermediate_size, shard.inner)
         return LayerLayout(name, qkv, output, mlps=(dense,), router=None)
     block = f"{name}.{names.block}"
     experts = tuple(
@@ -103,6 +109,18 @@ def layer_of(config: ModelConfig, index: int, shard: Shard) -> LayerLayout:
     )
     router = Projection(f"{block}.gate", mixture.num_experts, hidden, quantizable=False)
     return LayerLayout(name, qkv, output, mlps=experts, router=router)
+
+
+def layer_input_of(config: ModelConfig, index: int) -> tuple[Projection, Projection, Projection, Projection]:
+    """The table, projection, gate and output of a `LayerInput`. Every rank holds all of them."""
+    name, hidden, size = f"model.layers.{index}", config.hidden_size, config.layer_input_size
+    total, own = config.num_layers * size, range(index * size, (index + 1) * size)
+    return (
+        Projection("model.embed_tokens_per_layer", config.vocab_size, total, quantizable=False, inputs=own),
+        Projection("model.per_layer_model_projection", total, hidden, quantizable=False, outputs=own),
+        Projection(f"{name}.per_layer_input_gate", size, hidden, quantizable=False),
+        Projection(f"{name}.per_layer_projection", hidden, size, quantizable=False),
+    )
 
 
 def _fused(name: str, parts: Sequence[Projection]) -> Iterator[Projection]:

@@ -65,6 +65,7 @@ class _Fields:
     no_rope_layers: list[int] | None = None  # 0 for a layer without rope
     query_pre_attn_scalar: Positive | None = None
     final_logit_softcapping: Positive | None = None
+    per_layer_config: Any = None
 
     @property
     def head_size(self) -> int:
@@ -140,7 +141,7 @@ def _native(fields: Mapping[str, Any], path: Path, options: Options) -> ModelCon
     raw = convert({**stated, **family.restate(stated, path)}, _Fields, path)
     if GATES.get(raw.hidden_act) != family.style.gate:
         raise NotNativeError(f"its activation is {raw.hidden_act}, not {family.style.gate}")
-    if fields.get("per_layer_config"):
+    if raw.per_layer_config:
         raise NotNativeError("its layers have configs of their own")
 
     ropes = _ropes_by_type(raw, family, path)
@@ -172,7 +173,8 @@ def _native(fields: Mapping[str, Any], path: Path, options: Options) -> ModelCon
         attention_scale=raw.query_pre_attn_scalar and raw.query_pre_attn_scalar**-0.5,
         logit_cap=raw.final_logit_softcapping or 0.0,
     )
-    if config.num_heads % config.num_kv_heads or config.head_dim % 2 or not config.head_dim:
+    config = family.refine(config, stated, path)
+    if any(s.num_heads % s.num_kv_heads or s.head_dim % 2 or not s.head_dim for s in config.shapes):
         raise StartupError(f"{path} is inconsistent: KV heads must divide heads, and head_dim must be even")
     return config
 
@@ -227,8 +229,10 @@ def _rope(raw: _Fields, family: Family, path: Path) -> Rope:
         )
     share = rope.partial_rotary_factor or raw.partial_rotary_factor or 1
     rope = attrs.evolve(rope, partial_rotary_factor=None if share == 1 else share)
-    if share != 1 and not (
-        "partial" in family.ropes and rope.num_dims(raw.head_size) in range(2, raw.head_size, 2)
+    if (
+        share != 1
+        and kind != "proportional"
+        and not ("partial" in family.ropes and rope.num_dims(raw.head_size) in range(2, raw.head_size, 2))
     ):
         raise NotNativeError("its rope turns only a part of each head")
     # In transformers, a length beside the rope's parameters wins over one among them.

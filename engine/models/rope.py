@@ -24,6 +24,9 @@ def rotations(rope: Rope, head_dim: int, num_positions: int) -> Tensor:
     elif rope.rope_type == "yarn":
         kept = 1 - _yarn_ramp(rope, dims, original)
         frequencies = (1 - kept) * frequencies / rope.factor + kept * frequencies
+    elif rope.rope_type == "proportional":
+        frequencies[int((rope.partial_rotary_factor or 1) * dims // 2) :] = 0
+        frequencies = frequencies / rope.factor
     elif rope.rope_type == "longrope":
         frequencies = frequencies / torch.tensor(rope.long_factor or rope.short_factor)
     angles = torch.outer(torch.arange(num_positions, dtype=torch.float32), frequencies)

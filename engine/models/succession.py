@@ -26,6 +26,8 @@ JSON_NAMES = {
     "context_length": "max_position_embeddings",
     "norm_eps": "rms_norm_eps",
     "tied_embeddings": "tie_word_embeddings",
+    "layer_shapes": "shape for each layer",
+    "layer_input_size": "hidden_size_per_layer_input",
     "layer_ropes": "rope for each layer",
     "attention_scale": "query_pre_attn_scalar ** -0.5",
     "logit_cap": "final_logit_softcapping",

@@ -18,8 +18,11 @@ from creche.engine.models.layout import EMBEDDING, HEAD
 
 MISMATCH = "the weights do not match config.json, so check --hf-overrides or download them again"
 
-# A vision tower with what joins it to the text model, and the ways in which that model's own names then start.
-TOWER = re.compile(r"(model\.)?(vision_tower|vision_model|multi_modal_projector|connector)\..*")
+# A tower with what joins it to the text model, and the ways in which that model's own names then start.
+TOWER = re.compile(
+    r"(model\.)?(vision_tower|vision_model|multi_modal_projector|connector"
+    r"|audio_tower|embed_vision|embed_audio)\..*"
+)
 WRAPPED = re.compile(r"^(model\.)?(language|text)_model\.")
 # Tensors that may go unread: rope tables, which we compute; scales for a quantized KV cache, which we lack;
 # heads that only training or speculation uses; and a tower.
@@ -74,7 +77,7 @@ def list_tensors(files: Sequence[str]) -> dict[str, Entry]:
 
 def plain_name(name: str) -> str:
     name = WRAPPED.sub("", name)
-    if name.startswith(("embed_tokens.", "layers.", "norm.")):  # saved from the model without its head
+    if name.startswith(("embed_tokens", "layers.", "norm.", "per_layer_")):  # saved without its head
         name = f"model.{name}"
     for pattern, plain in RENAMINGS:
         name = pattern.sub(plain, name)

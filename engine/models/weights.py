@@ -39,6 +39,9 @@ class Weights:
         if entry := self._find(name):
             self.unread.discard(entry.label)
 
+    def skip_all(self, *prefixes: str) -> None:
+        self.unread -= {entry.label for name, entry in self._entries.items() if name.startswith(prefixes)}
+
     def _find(self, name: str) -> Entry | None:
         return self._entries.get(plain_name(name))
 

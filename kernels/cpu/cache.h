@@ -18,6 +18,7 @@ struct Paged {
   void *keys, *values;
   const int32_t *positions, *table_starts, *tables;
   int64_t dtype, num_tokens, num_heads, num_kv_heads, head_dim, block_size;
+  int64_t stride;  // of the lines of `qkv`
   int64_t window;  // the rest are for attention; a window or a cap of 0 is none
   double scale, soft_cap;
 
@@ -27,7 +28,7 @@ struct Paged {
   int32_t horizon(int64_t token) const { return window ? std::max<int64_t>(positions[token] + 1 - window, 0) : 0; }
 
   float* head(int64_t token, int64_t index) const {
-    return qkv + (token * (num_heads + 2 * num_kv_heads) + index) * head_dim;
+    return qkv + token * stride + index * head_dim;
   }
 
   // Where the strip that holds a position of the token's row begins, among the keys or the values.

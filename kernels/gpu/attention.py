@@ -126,6 +126,7 @@ def attend(
     window,
     scale,
     soft_cap,
+    LINE_HEADS: tl.constexpr,  # in each line of `qkv`, which starts with the queries
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -151,10 +152,8 @@ def attend(
         position, start = first + offset, _horizon(first, window)
         live, horizon = (position < stop) & (member < GROUP), _horizon(position, window)
         inside = live[:, None] & (d < DIM)[None, :]
-        query = qkv + (leader * (HEADS + 2 * KV_HEADS) + kv_head * GROUP) * DIM
-        queries = tl.load(
-            query + (((offset * (HEADS + 2 * KV_HEADS) + member) * DIM)[:, None] + d[None, :]), inside, 0.0
-        )
+        query = qkv + (leader * LINE_HEADS + kv_head * GROUP) * DIM
+        queries = tl.load(query + (((offset * LINE_HEADS + member) * DIM)[:, None] + d[None, :]), inside, 0.0)
 
         first_split, last_split = start // SPLIT, (stop - 1) // SPLIT
         slot = leader

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
 from creche.kernels.choice import LOW_RANK_PANEL, Activation, Gate
 from creche.kernels.gpu import (
@@ -141,12 +141,13 @@ class TritonOps:
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch) -> None:
         shape = _heads(qkv, cache)
+        num_groups = max(shape["KV_HEADS"], 1)
         blocks = {
-            "GROUP_BLOCK": self._attention_tiles(shape)["GROUP_BLOCK"],
+            "GROUP_BLOCK": next_power_of_2(shape["HEADS"] // num_groups),
             "HALF_BLOCK": padded(shape["DIM"] // 2),
             "ROTARY": shape["DIM"] if rotations is None else rotations.shape[1],
         }
-        grid = len(qkv), shape["KV_HEADS"]
+        grid = len(qkv), num_groups
         self.launch(
             per_token.rope_and_store,
             grid,
@@ -159,7 +160,8 @@ class TritonOps:
         )
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, rule: Attention = CAUSAL) -> None:
-        shape, num_tokens = _heads(qkv, cache), len(qkv)
+        heads = {"HEADS": out.shape[1] // cache.shape[-1], "LINE_HEADS": qkv.shape[1] // cache.shape[-1]}
+        shape, num_tokens = _heads(qkv, cache) | heads, len(qkv)
         kv_heads, dim, tiles = shape["KV_HEADS"], shape["DIM"], self._attention_tiles(shape)
         plan = self._plan(batch, tiles["BM"] // tiles["GROUP_BLOCK"], kv_heads)
         num_slots = num_tokens + self._max_slots(num_tokens)

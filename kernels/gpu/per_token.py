@@ -83,9 +83,9 @@ def rope_and_store(
     HALF_BLOCK: tl.constexpr,
     ROTARY: tl.constexpr,  # how much of each head turns
 ):
-    """Each program takes one token and one KV head, with the queries that share that head."""
+    """Each program takes one token and one KV head with its queries, or with no KV heads, all the queries."""
     HALF: tl.constexpr = DIM // 2
-    GROUP: tl.constexpr = HEADS // KV_HEADS
+    GROUP: tl.constexpr = HEADS // KV_HEADS if KV_HEADS else HEADS
     token, kv_head, d = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, HALF_BLOCK)[None, :]
     position = tl.load(positions + token)
     # Pair `d` is the values at `place` and `gap` further on. Those that do not turn pair up among themselves.
@@ -105,18 +105,21 @@ def rope_and_store(
     tl.store(queries, low.to(qkv.dtype.element_ty), inside)
     tl.store(queries + gap, high.to(qkv.dtype.element_ty), inside)
 
-    low, high = _rotated(heads + (HEADS + kv_head) * DIM, gap, d < HALF, cos, sin)
-    value = heads + (HEADS + KV_HEADS + kv_head) * DIM
-    first, second = tl.load(value, d < HALF, 0.0), tl.load(value + gap, d < HALF, 0.0)
-    # Attention gives weight zero to what a token cannot see, and zero times NaN is NaN. So a value that is not
-    # finite is stored as zeros under a key of NaN, which spoils exactly the tokens that see it.
-    finite = tl.sum(first.to(tl.float32) * 0.0 + second.to(tl.float32) * 0.0) == 0.0
-    at = (
-        cache_offset(tables + tl.load(table_starts + token), position, True, kv_head, KV_HEADS, BLOCK_SIZE, DIM)
-        + place
-    )
-    stored = keys.dtype.element_ty
-    tl.store(keys + at, tl.where(finite, low, float("nan")).to(stored), d < HALF)
-    tl.store(keys + at + gap, high.to(stored), d < HALF)
-    tl.store(values + at, tl.where(finite, first.to(tl.float32), 0.0).to(stored), d < HALF)
-    tl.store(values + at + gap, tl.where(finite, second.to(tl.float32), 0.0).to(stored), d < HALF)
+    if KV_HEADS:
+        low, high = _rotated(heads + (HEADS + kv_head) * DIM, gap, d < HALF, cos, sin)
+        value = heads + (HEADS + KV_HEADS + kv_head) * DIM
+        first, second = tl.load(value, d < HALF, 0.0), tl.load(value + gap, d < HALF, 0.0)
+        # Attention gives weight zero to what a token cannot see, and zero times NaN is NaN. So a value that is
+        # not finite is stored as zeros under a key of NaN, which spoils exactly the tokens that see it.
+        finite = tl.sum(first.to(tl.float32) * 0.0 + second.to(tl.float32) * 0.0) == 0.0
+        at = (
+            cache_offset(
+                tables + tl.load(table_starts + token), position, True, kv_head, KV_HEADS, BLOCK_SIZE, DIM
+            )
+            + place
+        )
+        stored = keys.dtype.element_ty
+        tl.store(keys + at, tl.where(finite, low, float("nan")).to(stored), d < HALF)
+        tl.store(keys + at + gap, high.to(stored), d < HALF)
+        tl.store(values + at, tl.where(finite, first.to(tl.float32), 0.0).to(stored), d < HALF)
+        tl.store(values + at + gap, tl.where(finite, second.to(tl.float32), 0.0).to(stored), d < HALF)

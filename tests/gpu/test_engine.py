@@ -33,7 +33,7 @@ from creche.engine.worker.steering import Steerer
 from support import ON_GPU
 from support.adapters import merged_logprobs, save_adapter
 from support.checkpoints import (
-    GEMMA3,
+    GEMMA4,
     PHI,
     SMOLLM,
     expected_logits,
@@ -108,10 +108,14 @@ async def test_a_model_matches_transformers_and_itself_through_preemption_and_a_
 
 @pytest.mark.parametrize(
     "family, settings",
-    [("phi3", PHI), ("smollm3", SMOLLM), ("gemma3_text", GEMMA3 | {"sliding_window": 3})],
+    [
+        ("phi3", PHI),
+        ("smollm3", SMOLLM | {"num_hidden_layers": 2}),
+        ("gemma4_text", GEMMA4 | {"sliding_window": 3}),
+    ],
 )
 def test_the_other_dense_families_match_transformers(tmp_path, family, settings):
-    folder, prompt = save_tiny(tmp_path, family, **settings | SMALL | {"num_hidden_layers": 2}), PROMPTS[0]
+    folder, prompt = save_tiny(tmp_path, family, **settings | SMALL), PROMPTS[0]
     expected = expected_logprobs(folder, prompt)[range(5), prompt[1:]]
     torch.testing.assert_close(
         score(on_triton(folder, block_size=16), prompt, chunk=4), expected, atol=1e-3, rtol=0

@@ -45,6 +45,25 @@ GEMMA3 = {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
     },
 }
+# Those of Gemma 4 E2B, and of 31B, which has no shared KV or layers' embeddings but takes keys as values.
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 24,
+    "final_logit_softcapping": 5.0,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "vocab_size_per_layer_input": 263,
+    "hidden_size_per_layer_input": 10,
+}
+LARGE_GEMMA4 = GEMMA4 | {
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
 
 
 def save_tiny_llama(folder, dtype=torch.float32, shard_size="1GB", **overrides):
@@ -67,8 +86,9 @@ def tiny_config(model_type, **overrides):
 def save_random(folder, config, kind, dtype=torch.float32, shard_size="1GB"):
     torch.manual_seed(0)
     model = kind.from_config(config)
-    for name, parameter in model.named_parameters():
-        if "norm" in name:
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if "layer_scalar" in name]
+    for name, parameter in [*model.named_parameters(), *scalars]:
+        if "norm" in name or "layer_scalar" in name:
             parameter.data.uniform_(0.5, 1.5)
         elif name.endswith("bias"):
             parameter.data.normal_(0, 0.5)

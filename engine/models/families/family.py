@@ -7,7 +7,7 @@ from typing import Any, Literal
 import attrs
 
 from creche.engine.errors import StartupError
-from creche.engine.models.config import Style
+from creche.engine.models.config import ModelConfig, Style
 
 Fields = Mapping[str, Any]  # of config.json
 
@@ -35,10 +35,12 @@ class Family:
     windows: Literal["none", "every layer", "by layer"] = "none"  # where `sliding_window` applies
     experts: ExpertNames | None = None
     fused: bool = False  # whether q, k and v are one tensor, and gate and up another
-    ropes: tuple[Literal["partial", "longrope", "by layer"], ...] = ()  # what it has beyond the usual ones
+    ropes: tuple[Literal["partial", "longrope", "proportional", "by layer"], ...] = ()  # beyond the usual
     style: Style = attrs.Factory(Style)
     # Given config.json, the fields that it spells in a way of its own, as recognition.py reads them.
     restate: Callable[[Fields, Path], Fields] = lambda fields, path: {}
+    # The last word on the config that recognition.py has made of them.
+    refine: Callable[[ModelConfig, Fields, Path], ModelConfig] = lambda config, fields, path: config
 
 
 @attrs.frozen(kw_only=True)

@@ -13,6 +13,8 @@ from creche import events
 from creche.engine.text.tokenizer import HubTokenizer
 from support.checkpoints import (
     GEMMA3,
+    GEMMA4,
+    LARGE_GEMMA4,
     PHI,
     SMOLLM,
     edit_config,
@@ -43,6 +45,7 @@ FAMILIES = {
     "phi3": PHI,
     "smollm3": SMOLLM | WINDOW | {"attention_bias": True, "mlp_bias": True},
     "gemma3_text": GEMMA3 | {"attention_bias": True},
+    "gemma4_text": GEMMA4,
 }
 SAMPLING = creche.Sampling(max_tokens=150, seed=0, ignore_eos=True, logprobs=2)
 TOKENS = torch.randint(256, (300,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -51,6 +54,9 @@ TOKENS = torch.randint(256, (300,), generator=torch.Generator().manual_seed(0)).
 def respell(folder):
     """As transformers 4 wrote config.json."""
     config = json.loads((folder / "config.json").read_text())
+    if config["model_type"] == "gemma4_text":  # whose rope has had only one spelling
+        edit_config(folder, per_layer_config=None, global_head_dim=GEMMA4["global_head_dim"])
+        return
     rope = config["rope_parameters"]
     local, rope = rope.get("sliding_attention"), rope.get("full_attention", rope)
     theta, kind = rope.pop("rope_theta"), rope.pop("rope_type")
@@ -128,6 +134,17 @@ async def test_a_family_matches_transformers_and_gets_its_solo_answers_in_a_crow
         ("smollm3", {"num_hidden_layers": 4}, {"no_rope_layers": None, "rope_parameters": None}),
         ("gemma3_text", GEMMA3, {"rope_parameters": None, "query_pre_attn_scalar": None}),
         ("gemma3_text", GEMMA3, {"attn_logit_softcapping": 1.0}),  # which transformers ignores
+        ("gemma4_text", LARGE_GEMMA4 | {"attention_bias": True}, {}),
+        (
+            "gemma4_text",
+            LARGE_GEMMA4,
+            {"per_layer_config": None, "global_head_dim": 32, "num_global_key_value_heads": 1},
+        ),
+        (
+            "gemma4_text",
+            GEMMA4 | {"num_kv_shared_layers": 0, "use_double_wide_mlp": False},
+            {"num_kv_shared_layers": 2},
+        ),
     ],
 )
 def test_a_config_means_to_the_reference_back_end_what_it_means_to_transformers(
@@ -158,12 +175,26 @@ def test_yarn_stretches_the_context(tmp_path):
 
 @pytest.mark.model
 @pytest.mark.parametrize(
-    "family, quantization", [("mixtral", "int8"), ("qwen2", "int4"), ("gemma3_text", "int8")]
+    "family, quantization", [("mixtral", "int8"), ("qwen2", "int4"), ("gemma4_text", "int8")]
 )
 @pytest.mark.usefixtures("preloaded")
 async def test_weights_quantized_at_load_get_their_solo_answers_in_a_crowd(tmp_path, family, quantization):
     folder = save_tiny(tmp_path, family, torch.bfloat16, **FAMILIES[family])
     *_, alone, crowded = await in_a_crowd(folder, quantization=quantization, dtype="auto")
+    assert [result.choices for result in crowded] == [result.choices for result in alone]
+
+
+@pytest.mark.model
+@pytest.mark.usefixtures("preloaded")
+async def test_layers_that_share_their_kv_keep_none_and_are_swapped_with_the_rest(tmp_path):
+    folder = save_tiny(tmp_path, "gemma4_text", **GEMMA4)
+    assert [(spec.num_kv_heads, spec.head_dim) for spec in load(folder).cache_specs] == [
+        (2, 16),
+        (2, 32),
+        (0, 16),
+        (0, 32),
+    ]
+    *_, alone, crowded = await in_a_crowd(folder, preemption_mode="swap", swap_space=0.01)
     assert [result.choices for result in crowded] == [result.choices for result in alone]
 
 

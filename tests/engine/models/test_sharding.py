@@ -22,6 +22,8 @@ from creche.kernels.cpu.packing import Format
 from support import MODEL
 from support.checkpoints import (
     GEMMA3,
+    GEMMA4,
+    LARGE_GEMMA4,
     PHI,
     SMOLLM,
     edit_tensors,
@@ -81,6 +83,8 @@ def test_a_split_4_bit_checkpoint_matches_the_model_that_was_packed(name, size):
         ("mistral", {"sliding_window": 9}, {}),
         ("phi3", PHI, {}),
         ("smollm3", SMOLLM, {}),
+        ("gemma4_text", GEMMA4, {}),
+        ("gemma4_text", LARGE_GEMMA4, {}),
         ("gemma3_text", GEMMA3 | {"attention_bias": True}, {}),
     ],
 )
@@ -151,7 +155,7 @@ def test_a_ranks_weights_shrink_in_proportion(tiny_mixtral, tiny_awq_llama, size
 @pytest.mark.parametrize("kernels", [*usable_libraries(), "reference"])
 def test_the_planned_weights_are_exactly_what_each_build_holds(tmp_path, tiny_mixtral, tiny_awq_llama, kernels):
     odd = save_tiny(tmp_path, "llama", torch.bfloat16, intermediate_size=101, tie_word_embeddings=True)
-    fused, gemma = save_tiny(tmp_path / "phi", "phi3"), save_tiny(tmp_path / "gemma", "gemma3_text", **GEMMA3)
+    fused, gemma = save_tiny(tmp_path / "phi", "phi3"), save_tiny(tmp_path / "gemma", "gemma4_text", **GEMMA4)
     for folder, quantization in [
         (fused, "int4"),
         (gemma, None),

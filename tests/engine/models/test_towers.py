@@ -15,6 +15,7 @@ from creche.engine.text.tokenizer import HubTokenizer
 from support.adapters import merged, read, save_adapter
 from support.checkpoints import (
     GEMMA3,
+    GEMMA4,
     assert_scores_like,
     load,
     save_random,
@@ -27,6 +28,7 @@ BOTH = AutoModelForImageTextToText
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXTS = {
     "gemma3": ("gemma3_text", GEMMA3),
+    "gemma4": ("gemma4_text", GEMMA4 | {"pad_token_id": 0}),
     "idefics3": ("llama", {}),
     "smolvlm": ("llama", {}),
     "mistral3": ("mistral", {"head_dim": 16}),

@@ -18,7 +18,7 @@ from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.worker.adapters import AdapterStore
 from creche.engine.worker.runner import Runner
 from support.adapters import ATTENTION, merged, merged_logprobs, read, save_adapter
-from support.checkpoints import fill, load, logprob_errors, save_tiny, score
+from support.checkpoints import GEMMA4, LARGE_GEMMA4, fill, load, logprob_errors, save_tiny, score
 from support.pooling import save_tiny_pooler, vectors
 from support.ranks import matrices_in, run_split
 from support.simulated import gather, until
@@ -76,6 +76,13 @@ def test_each_family_takes_adapters_whole_split_and_on_the_reference(tmp_path, f
     wanted = expected(base, folder)
     for options in {}, {"num_ranks": 3}, {"kernels": "reference"}:
         near(scored(base, folder, **options), wanted)
+
+
+@pytest.mark.parametrize("settings", [GEMMA4, LARGE_GEMMA4])
+def test_layers_of_different_shapes_take_adapters(tmp_path, settings):
+    base = save_tiny(tmp_path / "base", "gemma4_text", **settings)
+    folder = save_adapter(base, tmp_path / "adapter", target_modules=[*ATTENTION, "up_proj", "down_proj"])
+    near(scored(base, folder, num_ranks=2), expected(base, folder))
 
 
 @pytest.mark.parametrize("name", ["awq-qwen2", "gptq-act-order-llama"])

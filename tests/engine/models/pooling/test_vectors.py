@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelFo
 
 import creche
 from creche.engine.worker.runner import Runner
-from support.checkpoints import edit_tensors, load
+from support.checkpoints import GEMMA4, edit_tensors, load
 from support.pooling import save_modules, save_tiny_pooler, vectors, write_json
 
 PROMPTS = [[5], [7, 1, 9, 1, 30], list(range(3, 250, 7)), [*range(2, 260), 17]]  # RoBERTa pads with 1
@@ -45,7 +45,7 @@ def assert_near(ours, expected):
         ("xlm-roberta", {"type_vocab_size": 1, "hidden_act": "gelu_new", "auto_class": AutoModelForMaskedLM}),
         ("camembert", {"hidden_act": "relu"}),
         ("qwen3", {}),
-        ("gemma3_text", {"head_dim": 16, "num_key_value_heads": 1, "sliding_window": 9}),
+        ("gemma4_text", GEMMA4 | {"num_key_value_heads": 1, "vocab_size": 263}),
     ],
 )
 def test_embeddings_are_those_of_transformers_and_the_same_bits_alone(tmp_path, family, settings, pooling_type):
