@@ -75,7 +75,7 @@ async def scripted_server(script, template=CAPABLE, *, http=None, **options):
         def __init__(self, *sizes):
             self.answers = {}
 
-        def forward(self, row):
+        def forward(self, row, tuning):
             return []
 
         def sample(self, row, entries):
