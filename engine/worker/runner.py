@@ -196,6 +196,7 @@ class Runner:
             num_host_blocks=model.num_host_blocks,
             speed=speed,
             max_draft_lines=min(MAX_DRAFT_LINES, self._driver.max_lines) if model.speculates else 0,
+            pools=config.pooler is not None,
         )
 
     def lead_or_follow(self) -> None:

@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 import creche
+from creche.engine.scheduling import probes
+from creche.engine.worker.backlog import Backlog
 from creche.engine.worker.runner import Runner
 from support.checkpoints import GEMMA4, edit_tensors, load
 from support.pooling import save_modules, save_tiny_pooler, vectors, write_json
@@ -135,3 +137,13 @@ def test_real_weights_give_what_sentence_transformers_gave(name):
         ours = torch.nn.functional.normalize(ours)
     assert_near(ours[:, :24], torch.tensor(case["first_values"]))
     assert model.decoder.config.context_length == case["max_length"]
+
+
+def test_a_pooling_worker_is_probed_with_a_whole_prompt_and_passes(tmp_path):
+    save_tiny_pooler(tmp_path)
+    runner, backlog = runner_of(tmp_path), Backlog()
+    for probe in probes.probes_for(runner.warm_up(), max_length=64):
+        assert probe.recipe.is_whole
+        (step,) = probes.steps_of(probe, blocks=[0])
+        backlog.accept(step)
+        assert probes.has_passed(runner.run(backlog.take()))
