@@ -52,11 +52,12 @@ class LayerNorm:
     eps: float
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class Attention:
     window: int = 0  # the positions that a token sees, its own included; 0 is all
     scale: float | None = None  # of the scores; by default head_dim ** -0.5
     soft_cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is none
+    sinks: Tensor | None = None  # placed: an unscaled score for each query head, with no value to go with it
 
 
 CAUSAL = Attention()
@@ -159,7 +160,8 @@ class Ops(Protocol):
 
         qkv: [tokens, (heads + 2 * kv_heads) * head_dim]
         rotations: [positions, dims], cosines and then sines, for the first `dims` of each head; or none
-        cache: [2, blocks, kv_heads, block_size, head_dim]; the back end may reorder the last two axes
+        cache: [2, blocks, kv_heads, block_size, head_dim]; the back end may reorder the last two axes.
+            The first two may have any strides that are multiples of 64 bytes.
 
         With a cache of no heads, `qkv` holds only queries, and nothing is written.
         """
@@ -167,7 +169,8 @@ class Ops(Protocol):
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, rule: Attention = CAUSAL) -> None:
         """Causal attention of each token over its row's cache. out: [tokens, heads * head_dim]
 
-        Only the queries are read from `qkv`, whose lines need hold no more.
+        Only the queries are read from `qkv`, whose lines need hold no more. A block that lies wholly before
+        the window of its row's first token may hold anything.
         """
 
     def attend_mutually(self, out: Tensor, qkv: Tensor, batch: Batch, head_dim: int) -> None:

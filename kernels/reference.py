@@ -191,7 +191,10 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, rule: Attention) -> T
     scores = grouped @ keys[:, None].mT * (rule.scale or queries.shape[2] ** -0.5)
     if rule.soft_cap:
         scores = (scores / rule.soft_cap).tanh() * rule.soft_cap
-    attended: Tensor = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ values[:, None]
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if rule.sinks is not None:
+        scores = torch.cat([scores, rule.sinks.view(len(keys), -1, 1, 1).expand(-1, -1, count, 1)], -1)
+    attended: Tensor = scores.softmax(-1)[..., :length] @ values[:, None]
     return attended.flatten(0, 1)
 
 

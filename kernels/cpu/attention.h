@@ -26,6 +26,12 @@ struct Partial {
     for (int64_t d = 0; d < dims; d += kLanes) store(sums() + d, load(sums() + d) * ours + load(next.sums() + d) * theirs);
     top = both, total = total * ours[0] + next.total * theirs[0];
   }
+
+  // A sink has a weight and no value. If it dwarfs every score, the total is infinite and the output rightly zero.
+  void add_sink(float sink) {
+    const float ratio = exp_negative(splat(-std::abs(sink - top)))[0];
+    total += sink < top ? ratio : 1 / ratio;
+  }
 };
 
 struct Partials {
@@ -37,7 +43,7 @@ struct Partials {
 };
 
 // Turns the scores in [start, count) into weights.
-// What a recycled block holds beyond the row's end is replaced, never multiplied, since it may be NaN.
+// What lies before the window or beyond the row's end is replaced, never multiplied, since it may be NaN.
 INLINE void soften(float* scores, int start, int count, float cap, Partial& partial) {
   for (int p = start; cap && p < count; p += kLanes) store(scores + p, cap * tanh(load(scores + p, count - p) / cap));
   std::fill_n(scores, start, -INFINITY);
@@ -160,7 +166,9 @@ void merge_pieces(const Paged& op, const Tiling& tiling, const QueryTile& tile, 
     }
   }
   for (int r = 0; r < tile.count; r++) {
-    float* out = op.out + (tile.queries[r].token * op.num_heads + tile.queries[r].head) * dims;
+    const auto [token, head] = tile.queries[r];
+    if (op.sinks) whole[r].add_sink(op.sinks[head]);
+    float* out = op.out + (token * op.num_heads + head) * dims;
     for (int64_t d = 0; d < dims; d += kLanes) store(out + d, load(whole[r].sums() + d) / whole[r].total, dims - d);
   }
 }

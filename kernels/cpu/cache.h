@@ -19,8 +19,10 @@ struct Paged {
   const int32_t *positions, *table_starts, *tables;
   int64_t dtype, num_tokens, num_heads, num_kv_heads, head_dim, block_size;
   int64_t stride;  // of the lines of `qkv`
-  int64_t window;  // the rest are for attention; a window or a cap of 0 is none
+  int64_t window;  // these three are for attention; a window or a cap of 0 is none
   double scale, soft_cap;
+  int64_t block_stride;  // other layers' blocks may lie between this one's
+  const float* sinks;  // for attention, if the model has them
 
   int32_t group() const { return int32_t(num_heads) / int32_t(num_kv_heads); }
 
@@ -35,7 +37,7 @@ struct Paged {
   int64_t strip(int64_t token, int64_t kv_head, int32_t position) const {
     int32_t size = block_size;
     int64_t block = tables[table_starts[token] + position / size];
-    return ((block * num_kv_heads + kv_head) * size + position % size / kKeyStrip * kKeyStrip) * head_dim;
+    return block * block_stride + (kv_head * size + position % size / kKeyStrip * kKeyStrip) * head_dim;
   }
 };
 

@@ -132,11 +132,10 @@ class NativeOps:
     def rope_and_store(self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch) -> None:
         table = (0, 0) if rotations is None else (rotations, rotations.shape[1])
         query_width = qkv.shape[1] - 2 * cache.shape[2] * cache.shape[4]
-        self._call(Kind.ROPE, 0, qkv, *table, *_paged(qkv, query_width, cache, batch))
+        self._call(Kind.ROPE, 0, qkv, *table, *_paged(qkv, query_width, cache, batch, CAUSAL))
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, rule: Attention = CAUSAL) -> None:
-        scoring = rule.window, float(rule.scale or cache.shape[-1] ** -0.5), float(rule.soft_cap)
-        self._call(Kind.ATTEND, out, qkv, 0, 0, *_paged(qkv, out.shape[1], cache, batch), *scoring)
+        self._call(Kind.ATTEND, out, qkv, 0, 0, *_paged(qkv, out.shape[1], cache, batch, rule))
 
     def attend_mutually(self, out: Tensor, qkv: Tensor, batch: Batch, head_dim: int) -> None:
         assert qkv.shape == (len(batch.positions), 3 * out.shape[1]) and len(out) == len(qkv)
@@ -194,9 +193,16 @@ def _low_rank(low_rank: LowRank) -> tuple[Tensor | int, ...]:
     return *tensors, DTYPES[low_rank.a.dtype], low_rank.max_rank, *low_rank.padded_widths
 
 
-def _paged(qkv: Tensor, query_width: int, cache: Tensor, batch: Batch) -> tuple[Tensor | int, ...]:
+def _paged(
+    qkv: Tensor, query_width: int, cache: Tensor, batch: Batch, rule: Attention
+) -> tuple[Tensor | int | float, ...]:
     _, _, num_kv_heads, block_size, head_dim = cache.shape
     num_tokens, width = qkv.shape
     assert block_size % KEY_STRIP == 0 and batch.positions.shape[0] == num_tokens
-    sizes = (num_tokens, query_width // head_dim, num_kv_heads, head_dim, block_size, width)
-    return cache[0], cache[1], batch.positions, batch.table_starts, batch.tables, DTYPES[cache.dtype], *sizes
+    assert rule.sinks is None or rule.sinks.shape == (query_width // head_dim,)
+    return (
+        *(cache[0, 0], cache[1, 0], batch.positions, batch.table_starts, batch.tables, DTYPES[cache.dtype]),
+        *(num_tokens, query_width // head_dim, num_kv_heads, head_dim, block_size, width),
+        *(rule.window, float(rule.scale or head_dim**-0.5), float(rule.soft_cap)),
+        *(cache.stride(1), 0 if rule.sinks is None else rule.sinks),
+    )

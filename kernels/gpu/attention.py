@@ -83,6 +83,13 @@ def _merged(top, total, sums, next_top, next_total, next_sums):
 
 
 @triton.jit
+def _output(top, total, sums, sinks, head, live):
+    if sinks is not None:  # one that dwarfs every score makes the total infinite, and the output rightly zero
+        total += tl.exp(tl.load(sinks + head, live, 0.0) - top)
+    return sums / total[:, None]
+
+
+@triton.jit
 def _slot(states, num_slots, kv_head, slot, GROUP_BLOCK: tl.constexpr, BD: tl.constexpr):
     return states + (kv_head.to(tl.int64) * num_slots + slot) * GROUP_BLOCK * (BD + 4)
 
@@ -118,6 +125,7 @@ def attend(
     qkv,
     keys,
     values,
+    block_stride,
     positions,
     table_starts,
     tables,
@@ -126,6 +134,7 @@ def attend(
     window,
     scale,
     soft_cap,
+    sinks,
     LINE_HEADS: tl.constexpr,  # in each line of `qkv`, which starts with the queries
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -167,11 +176,12 @@ def attend(
                 tl.maximum(split * SPLIT, start) // BN, tl.cdiv(tl.minimum((split + 1) * SPLIT, stop), BN)
             ):
                 p = tile * BN + tl.arange(0, BN)
+                # Before the window and past the row's end lies others' KV, which must not be read.
+                ours = (p >= start) & (p < stop)
                 at = cache_offset(
-                    tables + table_start, p.to(tl.uint32), p < stop, kv_head, KV_HEADS, BLOCK_SIZE, DIM
+                    tables + table_start, p.to(tl.uint32), ours, kv_head, block_stride, BLOCK_SIZE, DIM
                 )
-                # Past the row's end lies a recycled block's old KV, which must not be read.
-                at, known = at[:, None] + d[None, :], (p < stop)[:, None] & (d < DIM)[None, :]
+                at, known = at[:, None] + d[None, :], ours[:, None] & (d < DIM)[None, :]
                 k = tl.load(keys + at, known, 0.0)
                 scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
                 if CAPPED:
@@ -191,7 +201,9 @@ def attend(
                 top, total, sums = _merged(old_top, old_total, old_sums, top, total, sums)
             if (own_split < 0) & (split == last_split):
                 target = out + (leader * HEADS + kv_head * GROUP) * DIM
-                attended = (sums / total[:, None]).to(out.dtype.element_ty)
+                attended = _output(top, total, sums, sinks, kv_head * GROUP + member, live).to(
+                    out.dtype.element_ty
+                )
                 tl.store(target + (((offset * HEADS + member) * DIM)[:, None] + d[None, :]), attended, inside)
             else:
                 tl.debug_barrier()  # other threads may still be loading the old state
@@ -210,6 +222,7 @@ def merge(
     positions,
     num_slots,
     window,
+    sinks,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -229,5 +242,5 @@ def merge(
         next_top, next_total, next_sums = _load_state(own, member < GROUP, GROUP_BLOCK, BD)
         top, total, sums = _merged(top, total, sums, next_top, next_total, next_sums)
     head = (token * tl.num_programs(1) + kv_head) * GROUP + member[:, None]
-    attended = (sums / total[:, None]).to(out.dtype.element_ty)
-    tl.store(out + head * DIM + d, attended, (member < GROUP)[:, None] & (d < DIM))
+    attended = _output(top, total, sums, sinks, kv_head * GROUP + member, member < GROUP)
+    tl.store(out + head * DIM + d, attended.to(out.dtype.element_ty), (member < GROUP)[:, None] & (d < DIM))

@@ -171,14 +171,14 @@ class TritonOps:
             attention.attend,
             (kv_heads, self._num_sharers(kv_heads) + min(num_tokens, 256)),
             *(out, states, plan, qkv, *_paged(cache, batch), num_tokens, num_slots),
-            *(rule.window, float(rule.scale or dim**-0.5), float(rule.soft_cap)),
+            *(rule.window, float(rule.scale or dim**-0.5), float(rule.soft_cap), rule.sinks),
             **shape | tiles | common | {"CAPPED": rule.soft_cap > 0},
             maxnreg=255,  # or ptxas spills a few to fit more programs on a core than shared memory allows
         )
         self.launch(
             attention.merge,
             (num_tokens, kv_heads),
-            *(out, states, plan, batch.positions, num_slots, rule.window),
+            *(out, states, plan, batch.positions, num_slots, rule.window, rule.sinks),
             GROUP=shape["HEADS"] // kv_heads,
             DIM=dim,
             GROUP_BLOCK=tiles["GROUP_BLOCK"],
@@ -373,5 +373,5 @@ def _heads(qkv: Tensor, cache: Tensor) -> dict[str, int]:
     }
 
 
-def _paged(cache: Tensor, batch: Batch) -> tuple[Tensor, ...]:
-    return cache[0], cache[1], batch.positions, batch.table_starts, batch.tables
+def _paged(cache: Tensor, batch: Batch) -> tuple[Tensor | int, ...]:
+    return cache[0], cache[1], cache.stride(1), batch.positions, batch.table_starts, batch.tables

@@ -52,12 +52,10 @@ def soft_cap(logits, width, cap, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def cache_offset(
-    tables, position, wanted, kv_head, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr
-):
+def cache_offset(tables, position, wanted, kv_head, block_stride, BLOCK_SIZE: tl.constexpr, DIM: tl.constexpr):
     """Where a position's key or value starts. In 64 bits: a layer's pool can hold over 2 ** 31 values."""
     block = tl.load(tables + position // BLOCK_SIZE, wanted).to(tl.int64)
-    return ((block * KV_HEADS + kv_head) * BLOCK_SIZE + position % BLOCK_SIZE) * DIM
+    return block * block_stride + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * DIM
 
 
 @triton.jit
@@ -72,6 +70,7 @@ def rope_and_store(
     rotations,
     keys,
     values,
+    block_stride,
     positions,
     table_starts,
     tables,
@@ -112,12 +111,8 @@ def rope_and_store(
         # Attention gives weight zero to what a token cannot see, and zero times NaN is NaN. So a value that is
         # not finite is stored as zeros under a key of NaN, which spoils exactly the tokens that see it.
         finite = tl.sum(first.to(tl.float32) * 0.0 + second.to(tl.float32) * 0.0) == 0.0
-        at = (
-            cache_offset(
-                tables + tl.load(table_starts + token), position, True, kv_head, KV_HEADS, BLOCK_SIZE, DIM
-            )
-            + place
-        )
+        table = tables + tl.load(table_starts + token)
+        at = cache_offset(table, position, True, kv_head, block_stride, BLOCK_SIZE, DIM) + place
         stored = keys.dtype.element_ty
         tl.store(keys + at, tl.where(finite, low, float("nan")).to(stored), d < HALF)
         tl.store(keys + at + gap, high.to(stored), d < HALF)

@@ -5,6 +5,7 @@ from creche.engine.models.config import Rope
 from creche.engine.models.rope import rotations
 from creche.kernels.ops import CAUSAL, Attention, Batch
 from creche.kernels.reference import ReferenceOps
+from support.paged import SINKS, PagedCase
 
 LENGTHS = [1, 16, 17, 150, 63]
 
@@ -133,3 +134,24 @@ def test_rows_that_share_blocks_get_the_bits_that_each_gets_alone(native, shape,
     for _ in range(10):
         some = torch.randperm(len(rows))[: torch.randint(2, len(rows) + 1, ())].tolist()
         assert torch.equal(run(some), torch.cat([run([i]) for i in some]))
+
+
+@pytest.mark.parametrize("window, block_size", [(20, 16), (300, 16), (70, 48), (20, 1024)])
+def test_blocks_may_lie_among_other_layers_and_those_behind_the_window_may_hold_anything(
+    native, window, block_size
+):
+    case = PagedCase(length=1100, block_size=block_size, rule=Attention(window))
+    expected, stops = case.expected(), [*range(37, 1090, 37), *range(1090, 1100)]
+    for ops in (native, ReferenceOps()):
+        kept = case.run(ops, stops)
+        torch.testing.assert_close(kept, expected, atol=1e-5, rtol=1e-5)
+        assert torch.equal(case.run(ops, stops, gives_back=True), kept)
+
+
+@pytest.mark.parametrize("window", [0, 20])
+def test_a_sink_takes_its_share_of_the_weight_at_any_chunk_size(native, window):
+    case = PagedCase(length=530, rule=Attention(window, scale=0.4, sinks=SINKS))
+    whole = case.run(native, [])
+    for got in (whole, case.run(ReferenceOps(), [100])):
+        torch.testing.assert_close(got, case.expected(), atol=1e-5, rtol=1e-5)
+    assert torch.equal(case.run(native, [3, 300, 528, 529]), whole)
