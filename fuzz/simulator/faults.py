@@ -1,6 +1,6 @@
 """Faults, injected by wrapping a device. The engine has no test hooks, and cannot tell these from real ones."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Literal
 
@@ -16,6 +16,8 @@ from creche.engine.device.protocol import (
     Device,
     DeviceLostError,
     MaskReady,
+    Opening,
+    Recipe,
     Row,
     RowResult,
     Step,
@@ -40,6 +42,15 @@ class _Poison:
     prompt: tuple[int, ...]
     position: int
     effect: Effect
+    is_text: bool
+
+    def within(self, token_ids: tuple[int, ...]) -> "_Poison | None":
+        """This poison, at its position in a request that has it."""
+        size = len(self.prompt)
+        for start in range(len(token_ids) if self.is_text else 1):
+            if token_ids[start : start + size] == self.prompt:
+                return attrs.evolve(self, position=start + self.position)
+        return None
 
 
 class Faults:
@@ -51,6 +62,7 @@ class Faults:
     def __init__(self) -> None:
         self._devices: dict[int, _FaultyDevice | None] = {}  # each replica's latest; None if it failed to start
         self.poisons: list[_Poison] = []
+        self._prompts: defaultdict[Recipe, list[tuple[int, ...]]] = defaultdict(list)
         self.next_effects: deque[Effect] = deque()
         self.next_delays_s: deque[float] = deque()
         self.num_failing_starts = 0
@@ -92,9 +104,28 @@ class Faults:
     def poison(
         self, prompt: str | Sequence[int], effect: Effect = "crash", position: int | None = None
     ) -> None:
-        """A request that begins with `prompt` has this effect at `position`, by default the prompt's last."""
+        """Give this effect to a prompt or chat that holds the text `prompt`, or begins with those token ids.
+
+        It strikes at `position`, counted from where they start: by default, their last token.
+        """
         token_ids = tuple(prompt.encode() if isinstance(prompt, str) else prompt)
-        self.poisons.append(_Poison(token_ids, len(token_ids) - 1 if position is None else position, effect))
+        position = len(token_ids) - 1 if position is None else position
+        self.poisons.append(_Poison(token_ids, position, effect, is_text=isinstance(prompt, str)))
+
+    def poison_in(self, opening: Opening) -> _Poison | None:
+        """The latest poison that it has. Text counts only in its prompt, and not in its answer so far."""
+        prompt = self._prompt_of(opening) if any(poison.is_text for poison in self.poisons) else ()
+        found = (
+            poison.within(prompt if poison.is_text else opening.token_ids) for poison in self.poisons[::-1]
+        )
+        return next(filter(None, found), None)
+
+    def _prompt_of(self, opening: Opening) -> tuple[int, ...]:
+        """A choice is opened first with its prompt alone, and after a preemption with its answer too."""
+        earlier, token_ids = self._prompts[opening.recipe], opening.token_ids
+        if (prompt := next((known for known in earlier if token_ids[: len(known)] == known), None)) is None:
+            earlier.append(prompt := token_ids)
+        return prompt
 
     def _strike(self, replica: int, fate: Fate) -> None:
         if device := self._devices.get(replica):
@@ -130,9 +161,8 @@ class _FaultyDevice:
             return
         openings = command.openings if isinstance(command, Step) else ()
         for opening in (command.opening,) if isinstance(command, Compile) else openings:
-            for poison in self._faults.poisons:
-                if opening.token_ids[: len(poison.prompt)] == poison.prompt:
-                    self._poisoned[opening.residency_id] = poison
+            if poison := self._faults.poison_in(opening):
+                self._poisoned[opening.residency_id] = poison
         await self._device.send(command)
 
     async def receive(self) -> Answer:
