@@ -45,7 +45,7 @@ from creche.engine.requests.request import TermKeywords, Terms
 from creche.engine.requests.results import Result
 from creche.engine.requests.sampling import Sampling, one_for_each
 from creche.engine.requests.stream import Stream
-from creche.engine.requests.tenant import Tenant
+from creche.engine.requests.tenant import Tenant, as_tenant
 from creche.engine.scheduling.replicas import Replica, Replicas
 from creche.engine.text.prompts import OnePrompt, Pair, Prompt, split_prompts
 from creche.engine.text.reasoning import THINK_TAGS
@@ -284,11 +284,14 @@ class Engine:
         """The `pooler`. Raises `InvalidRequestError` if the model cannot be used in this way."""
         return vectors.pooler_for(use, self.pooler)
 
-    def abort(self, request_ids: str | Iterable[str] | None = None) -> int:
-        """End the requests with these ids, or all of them, with `AbortedError`. Returns how many there were."""
+    def abort(self, request_ids: str | Iterable[str] | None = None, *, serial: int | None = None) -> int:
+        """End the requests with these ids, or all of them, with `AbortedError`. Returns how many there were.
+
+        Ids may repeat. A `serial` from `status` narrows the choice to that one request.
+        """
         if isinstance(request_ids, str):
             request_ids = [request_ids]
-        return self._register.abort(None if request_ids is None else frozenset(request_ids))
+        return self._register.abort(None if request_ids is None else frozenset(request_ids), serial)
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached prefix. Running requests keep their blocks, and share none of them again."""
@@ -331,13 +334,16 @@ class Engine:
         """Bring back a replica that was drained, or that has used up its restarts."""
         self._replicas.restore(self._replica(replica))
 
-    async def tokenize(self, prompt: OnePrompt) -> list[int]:
-        """The ids that the model would be given. They need not fit in the context."""
-        with self._register.at_door(request_id="", num_choices=1, tenant=Tenant()):
+    async def tokenize(self, prompt: OnePrompt, *, tenant: str | Tenant | None = None) -> list[int]:
+        """The ids that the model would be given. They need not fit in the context.
+
+        While it works, it takes one of `tenant`'s places in the queue. So does `detokenize`.
+        """
+        with self._register.at_door(request_id="", num_choices=1, tenant=as_tenant(tenant)):
             return await self._intake.tokenize(prompt)
 
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
-        with self._register.at_door(request_id="", num_choices=1, tenant=Tenant()):
+    async def detokenize(self, token_ids: Sequence[int], *, tenant: str | Tenant | None = None) -> str:
+        with self._register.at_door(request_id="", num_choices=1, tenant=as_tenant(tenant)):
             return await self._intake.detokenize(token_ids)
 
     def token_bytes(self, token_id: int) -> bytes:

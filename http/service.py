@@ -80,6 +80,11 @@ class Service:
         if num_choices > (most := min(tenant.room_in(self.engine.options.max_num_queued_reqs), MAX_CHOICES)):
             what = "n times the number of prompts" if param == "n" else f"the length of {param}"
             raise creche.InvalidRequestError(f"{what} is {num_choices}, and may be at most {most}", param)
+        with self.counting_refusals(tenant):
+            yield
+
+    @contextmanager
+    def counting_refusals(self, tenant: creche.Tenant) -> Iterator[None]:
         try:
             yield
         except creche.OverShareError:

@@ -48,6 +48,7 @@ class Starter:
     _fingerprints: Fingerprints
     _emit: Observer
     _readers: Turnstile = attrs.field(factory=Turnstile, init=False)
+    _serials: Iterator[int] = attrs.field(factory=lambda: count(1), init=False)
     _cache_groups: Iterator[int] = attrs.field(factory=lambda: count(1), init=False)
 
     @asynccontextmanager
@@ -84,6 +85,7 @@ class Starter:
         self.check_running()
         request = Request(
             id=terms.request_id,
+            serial=next(self._serials),
             arrival=arrival,
             priority=terms.priority,
             tenant=terms.tenant,

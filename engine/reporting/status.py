@@ -46,6 +46,7 @@ class RequestStatus:
     replica: int = 0
     tenant: str = "default"
     adapter: str | None = None
+    serial: int = 0  # counts the engine's requests from 1, and tells apart those that share an id
 
 
 @attrs.frozen
@@ -157,6 +158,7 @@ def describe_requests(
             replica=life.replica,
             tenant=life.request.tenant.name,
             adapter=life.request.adapter_name,
+            serial=life.request.serial,
         )
         for life in lives
     )

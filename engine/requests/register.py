@@ -63,12 +63,14 @@ class Register:
         if life.poison is not None:
             self._remember(life.poison)
 
-    def abort(self, request_ids: Collection[str] | None) -> int:
+    def abort(self, request_ids: Collection[str] | None, serial: int | None = None) -> int:
         def chosen(request_id: str, scope: trio.CancelScope) -> bool:
             return (request_ids is None or request_id in request_ids) and not scope.cancel_called
 
         scopes = [scope for scope, request_id in self._at_door.items() if chosen(request_id, scope)]
         lives = [life for life in self.lives if chosen(life.request.id, life.scope)]
+        if serial is not None:  # a request at the door has none yet
+            scopes, lives = [], [life for life in lives if life.request.serial == serial]
         for scope in scopes:
             scope.cancel()
         for life in lives:

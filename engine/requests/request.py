@@ -10,7 +10,7 @@ from creche.engine import checks
 from creche.engine.device.protocol import Recipe
 from creche.engine.requests.pooling import Pooling
 from creche.engine.requests.sampling import RequestPart, Sampling
-from creche.engine.requests.tenant import Tenant
+from creche.engine.requests.tenant import Tenant, as_tenant
 from creche.engine.scheduling.input import Fingerprint, Input
 from creche.engine.tuning import Adapter
 
@@ -30,10 +30,6 @@ def _label(request_id: str | None) -> str:
     return uuid.uuid4().hex if request_id is None else request_id
 
 
-def _tenant(tenant: str | Tenant | None) -> Tenant:
-    return tenant if isinstance(tenant, Tenant) else Tenant() if tenant is None else Tenant(tenant)
-
-
 @attrs.frozen(kw_only=True)
 class Terms(RequestPart):
     """What a caller may ask of the scheduler."""
@@ -42,7 +38,7 @@ class Terms(RequestPart):
     priority: int = attrs.field(default=0, validator=checks.integer(-(2**31), 2**31 - 1))
     timeout: float | None = attrs.field(default=None, validator=checks.number(0, above=True))
     cache_salt: str | None = attrs.field(default=None, validator=checks.text(1024))
-    tenant: Tenant = attrs.field(default=None, converter=_tenant)
+    tenant: Tenant = attrs.field(default=None, converter=as_tenant)
     adapter: str | None = attrs.field(default=None, validator=checks.text(4096))  # its name
 
     def __attrs_post_init__(self) -> None:
@@ -72,6 +68,7 @@ class Choice:
 @attrs.frozen(kw_only=True)
 class Request:
     id: str
+    serial: int  # its own, whereas an id may repeat
     arrival: float
     priority: int
     tenant: Tenant

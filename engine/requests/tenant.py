@@ -25,3 +25,7 @@ class Tenant:
     def room_in(self, queue_size: int) -> int:
         """The most choices that it may have in a queue of this size."""
         return max(int(self.queue_share * queue_size), 1)
+
+
+def as_tenant(tenant: str | Tenant | None) -> Tenant:
+    return tenant if isinstance(tenant, Tenant) else Tenant() if tenant is None else Tenant(tenant)

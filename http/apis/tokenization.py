@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 import attrs
-from quart import Response
+from quart import Response, g, request
 from quart_trio import QuartTrio
 
 import creche
@@ -52,7 +52,9 @@ def add_routes(app: QuartTrio, service: Service) -> None:
         body, engine = await exchange.parse(TokenizeBody, refuse_unsupported), await service.loaded_engine()
         await service.adapter_for(body.model)
         exchange.lease.take(TOKEN_BYTES * exchange.upload.num_received)
-        tokens = await engine.tokenize(body.one_prompt(service.chat_format))
+        tenant = service.tenants.of(request.headers, g.client_key)
+        with service.counting_refusals(tenant):
+            tokens = await engine.tokenize(body.one_prompt(service.chat_format), tenant=tenant)
         strings = (spell(engine.token_bytes(token)) for token in tokens) if body.return_token_strs else None
         sizes = {"count": len(tokens), "max_model_len": engine.max_model_len}
         return await sliced_response(slices({**sizes, "tokens": iter(tokens), "token_strs": strings}))
@@ -64,6 +66,8 @@ def add_routes(app: QuartTrio, service: Service) -> None:
         exchange = current_exchange()
         body, engine = await exchange.parse(DetokenizeBody, refuse_unsupported), await service.loaded_engine()
         await service.adapter_for(body.model)
-        text = await engine.detokenize(body.tokens)
+        tenant = service.tenants.of(request.headers, g.client_key)
+        with service.counting_refusals(tenant):
+            text = await engine.detokenize(body.tokens, tenant=tenant)
         exchange.lease.take(sys.getsizeof(text))
         return await sliced_response(slices({"prompt": text}))

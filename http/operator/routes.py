@@ -19,6 +19,7 @@ NAME = "operator"
 @attrs.frozen
 class AbortBody:
     request_ids: list[str] | None = None
+    serial: int | None = None
 
 
 def operator_routes(service: Service) -> Blueprint:
@@ -48,9 +49,11 @@ def operator_routes(service: Service) -> Blueprint:
         # Elsewhere a null or an unknown field is ignored. Here that would make a typo abort everything.
         if fields and fields.get("request_ids") is None:
             raise creche.InvalidRequestError('send {"request_ids": [...]}, or {} to abort all', "request_ids")
-        _refuse_unknown(fields, ["request_ids"])
-        request_ids = parse_body(fields, AbortBody).request_ids
-        return json_response({"aborted": (await service.loaded_engine()).abort(request_ids)})
+        _refuse_unknown(fields, ["request_ids", "serial"])
+        if fields.get("serial", 0) is None:
+            raise creche.InvalidRequestError("serial must be a request's serial in /status", "serial")
+        body, engine = parse_body(fields, AbortBody), await service.loaded_engine()
+        return json_response({"aborted": engine.abort(body.request_ids, serial=body.serial)})
 
     @routes.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:

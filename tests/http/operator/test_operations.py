@@ -120,6 +120,8 @@ async def test_an_aborted_client_is_told_so_and_a_typing_mistake_aborts_nobody()
             ("/abort_requests", {"request_id": None}),
             ("/abort_requests", {"request_ids": None}),
             ("/abort_requests", {"request_ids": ["whole"], "all": None}),
+            ("/abort_requests", {"request_ids": ["whole"], "serial": None}),
+            ("/abort_requests", {"serial": 1}),
             ("/abort_requests?request_id=x", {}),
             ("/pause?mod=keep", {}),
             ("/pause", {"mode": "keep"}),

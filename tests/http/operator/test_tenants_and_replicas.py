@@ -131,3 +131,17 @@ async def test_an_operator_sees_drains_and_resumes_each_replica():
         assert (await post("/replicas/0/resume")).json()["state"] == "serving"
         status = (await server.client.get("/status")).json()
         assert [(worker["replica"], worker["restarts"]) for worker in status["workers"]] == [(0, 0), (1, 1)]
+
+
+@pytest.mark.parametrize("route, body", [("/tokenize", {"prompt": "hi"}), ("/detokenize", {"tokens": [104]})])
+async def test_tokenizing_takes_its_own_tenants_room_in_the_queue(path, route, body):
+    async def status(key):
+        return (await server.client.post(route, json=body, headers=bearer(key))).status_code
+
+    async with simulated_server(http={"tenants": str(path)}, max_num_queued_reqs=4) as server:
+        await server.engine.pause("keep")
+        async with server.engine.stream("hi", tenant=server.service.tenants.listed["no"]):
+            assert [await status("sk-batch"), await status("0123")] == [429, 200]
+        assert (
+            metric((await server.client.get("/metrics")).text, "creche:tenant_refusals_total", tenant="no") == 1
+        )
