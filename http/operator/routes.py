@@ -24,22 +24,13 @@ class AbortBody:
 
 def operator_routes(service: Service) -> Blueprint:
     routes = Blueprint(NAME, __name__)
+    dashboard.add_routes(routes, service)
     tuning.add_routes(routes, service)
 
     @routes.get("/status")
     async def status() -> Response:
         """The engine's requests, blocks and workers."""
         return json_response((await service.loaded_engine()).status())
-
-    @routes.get("/dashboard")
-    async def dashboard_page() -> Response:
-        """A page that shows the engine at work."""
-        return dashboard.page()
-
-    @routes.get("/dashboard/state")
-    async def dashboard_state() -> Response:
-        """What that page shows."""
-        return json_response(dashboard.state(service), headers={"Cache-Control": "no-store"})
 
     @routes.post("/abort_requests")
     async def abort_requests() -> Response:

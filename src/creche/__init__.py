@@ -30,7 +30,7 @@ from creche.engine.facades.blocking import LLM, BlockingStream
 from creche.engine.grammars.structured import Structured
 from creche.engine.options import Options
 from creche.engine.pooler import Pooler
-from creche.engine.reporting.status import Status
+from creche.engine.reporting.status import RequestStatus, Status
 from creche.engine.requests.pooling import Pooled, Pooling
 from creche.engine.requests.results import Delta, Result, Usage
 from creche.engine.requests.sampling import Sampling
@@ -74,6 +74,7 @@ __all__ = [
     "Pooler",
     "Pooling",
     "Prompt",
+    "RequestStatus",
     "Result",
     "Sampling",
     "StartupError",
