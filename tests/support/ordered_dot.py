@@ -1,7 +1,12 @@
 """The interpreter's dot is numpy's, whose bits depend on a row's place in the tile. A GPU's do not.
 
-As a script, this is a loader whose workers have the same replacement.
+`install` also spares the interpreter work that changes no result, and that takes more than half of its time.
+As a script, this is a loader whose workers have the same replacements.
 """
+
+import dataclasses
+from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 from triton.runtime import interpreter
@@ -14,8 +19,24 @@ def _dot(self, a, b, sums, *_):
     return interpreter.TensorHandle(total, sums.dtype.scalar)
 
 
+@cache
+def _patch_for_good(kernel, patch=interpreter._patch_lang):
+    """It would replace all of `tl` at each call of a kernel or a helper. This process never compiles one."""
+    patch(kernel)
+    return SimpleNamespace(restore=lambda: None)
+
+
+def _numpy_dtype(dtype, look_up=cache(interpreter._get_np_dtype)):
+    """It would build its table for each value."""
+    return np.dtype(np.uint64) if dtype.scalar.is_ptr() else look_up(dtype.scalar)
+
+
 def install():
     interpreter.InterpreterBuilder.create_dot = _dot
+    interpreter._patch_lang, interpreter._get_np_dtype = _patch_for_good, _numpy_dtype
+    # It would check each integer sum for overflow, and then drop the verdict, since `debug` is off.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 if __name__ == "__main__":
