@@ -24,6 +24,7 @@ from creche.engine.events import Admitted, Blamed, DeviceFailed, Generated, Step
 from creche.engine.grammars.checker import Checker
 from creche.engine.grammars.compiler import Vocabulary
 from creche.engine.machine.resources import available_cores, available_memory_bytes
+from creche.engine.memory.paging import Paging
 from creche.engine.models.adapters.reading import read_adapter
 from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.models.config import GenerationConfig, ModelConfig
@@ -204,14 +205,15 @@ async def assemble(parts: Parts, options: Options) -> AsyncIterator[Engine]:
                 tokenizer = await parts.load_tokenizer()
 
         wanted = options.max_model_len or parts.context_length
-        fits = min(device.info.num_blocks for device in devices) * options.block_size
+        paging = Paging(options.block_size, options.max_num_batched_tokens, devices[0].info.spans)
+        fits = paging.longest(min(device.info.num_blocks for device in devices), wanted)
         if fits < wanted:
             log.warning("The pool holds %d tokens, so requests are limited to that instead of %d", fits, wanted)
         door = Door(
             tokenizer,
             defaults=parts.defaults,
             vocab_size=parts.vocab_size,
-            max_model_len=min(wanted, fits),
+            max_model_len=fits,
             limited_by_pool=fits < wanted,
             template=try_template(tokenizer, options.default_chat_template_kwargs or {}),
             caps_answers=options.generation_config not in ("auto", "vllm")

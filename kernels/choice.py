@@ -9,6 +9,7 @@ Activation = Literal["gelu", "gelu_tanh", "relu", "tanh"]  # what a product can 
 Gate = Literal["silu", "gelu_tanh"]  # the activation of a gated product
 
 GROUP_SIZE = 32  # weights that are quantized at load share a scale in groups of this size, as do their inputs
+MAX_REWIND = 16  # the positions that a recurrent state can go back by, when a draft is rejected
 LOW_RANK_PANEL = 32  # an adapter's outputs are kept in panels of this many
 NOT_BUILT = (
     "THE NATIVE KERNELS WERE NOT BUILT. The reference back end is several times slower, takes twice the "

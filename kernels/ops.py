@@ -74,11 +74,21 @@ class Batch:
     # What the back end has worked out about these tokens, for later layers. Each forward pass begins with none.
     notes: dict[object, Tensor] = attrs.Factory(dict)
     places: Tensor | None = None  # [tokens], for an encoder: indices into its table of types and positions
+    block_size: int = 16
+    planes: Sequence[int] = ()  # if layers have different block tables, where each layer's begin in `tables`
 
     def first(self, num_tokens: int) -> "Batch":
-        n = num_tokens
-        places = None if self.places is None else self.places[:n]
-        return Batch(self.token_ids[:n], self.positions[:n], self.table_starts[:n], self.tables, places=places)
+        return attrs.evolve(
+            self,
+            token_ids=self.token_ids[:num_tokens],
+            positions=self.positions[:num_tokens],
+            table_starts=self.table_starts[:num_tokens],
+            places=None if self.places is None else self.places[:num_tokens],
+            notes={},
+        )
+
+    def of_layer(self, layer: int) -> "Batch":
+        return attrs.evolve(self, tables=self.tables[self.planes[layer] :]) if self.planes else self
 
 
 @attrs.frozen

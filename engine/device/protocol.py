@@ -1,7 +1,7 @@
 """All that the engine knows of a device: immutable commands go in, and immutable answers come out.
 
 A device runs steps, copies and fills in the order they were sent, and answers each exactly once. It remembers
-each residency's tokens and block table, so a step carries only what is new.
+each residency's tokens and block tables, so a step carries only what is new.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +12,8 @@ import attrs
 import msgspec
 
 FinishReason = Literal["stop", "length"]
+# What the layers of one block table remember: every position, a window of this many, or a recurrent state.
+Span = Literal["all", "state"] | int
 
 
 class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -114,7 +116,9 @@ class Row(msgspec.Struct, frozen=True, array_like=True):
     residency_id: int
     start: int
     stop: int
-    new_blocks: tuple[int, ...] = ()  # to append to its block table, even if the row is skipped or withdrawn
+    # To append to its block tables, even if the row is skipped or withdrawn: one for each table in turn, and so
+    # on. None stands for a block that a window had passed before the residency began.
+    new_blocks: tuple[int | None, ...] = ()
     draft_room: int = 0  # how many drafted tokens the device may compute after `stop`
     draft_cost: float = 0  # what each would add to the step's time, as a share of it
 
@@ -235,6 +239,7 @@ class DeviceInfo(Message, frozen=True):
     arithmetic: str = ""  # names its kernels and chips; devices that agree on it give the same bits
     pools: bool = False  # it takes only rows that have a readout
     weights: str = ""  # a digest of their files
+    spans: tuple[Span, ...] = ("all",)  # one for each of a residency's block tables
 
 
 FaultKind = Literal["crash", "timeout", "out of memory"]

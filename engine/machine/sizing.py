@@ -1,6 +1,6 @@
 """The back end, the types and the memory that a model would get. It needs neither weights nor torch."""
 
-from functools import partial
+from functools import cached_property, partial
 
 import attrs
 
@@ -8,7 +8,9 @@ from creche.engine.errors import StartupError
 from creche.engine.machine.footprint import Footprint, Panels
 from creche.engine.machine.gpus import Gpu
 from creche.engine.machine.resources import available_cores
+from creche.engine.memory.paging import Paging
 from creche.engine.models.adapters.targets import all_adaptable
+from creche.engine.models.cache_groups import CacheGroups, group_caches
 from creche.engine.models.caches import CacheSpec, cache_specs, itemsize
 from creche.engine.models.config import ModelConfig
 from creche.engine.models.sharding import Shard, shards_of
@@ -93,9 +95,22 @@ class Sizing:
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         return cache_specs(self.shard.narrow(self.config), self.kv_dtype)
 
+    @cached_property
+    def cache_groups(self) -> CacheGroups:
+        specs = cache_specs(self.config, self.kv_dtype)
+        return group_caches(self.config, specs, self.options.block_size, self.wanted_length)
+
+    @property
+    def paging(self) -> Paging:
+        return Paging(self.options.block_size, self.options.max_num_batched_tokens, self.cache_groups.spans)
+
+    @property
+    def wanted_length(self) -> int:
+        return self.options.max_model_len or self.config.context_length
+
     @property
     def block_bytes(self) -> int:
-        return sum(spec.block_bytes(self.options.block_size) for spec in self.cache_specs)
+        return self.cache_groups.offsets(self.cache_specs, self.options.block_size)[1]
 
     @property
     def num_host_blocks(self) -> int:
@@ -113,6 +128,7 @@ class Sizing:
         return size_pool(
             self.options,
             context_length=self.config.context_length,
+            paging=self.paging,
             available=available_bytes,
             model_bytes=model_bytes,
             block_bytes=count * self.block_bytes,
@@ -127,31 +143,39 @@ class Sizing:
         options, share = self.options, self.options.gpu_memory_utilization or GPU_SHARE
         free_bytes -= GPU_RESERVE_BYTES
         budget = min(int(total_bytes * share) - used_bytes, free_bytes)
-        num_blocks = options.num_gpu_blocks_override or (
+        paging = self.paging
+        num_blocks = _override(options, paging) or (
             budget // self.block_bytes
             if self.block_bytes
-            else _most_blocks(options, self.config.context_length)
+            else _most_blocks(options, self.wanted_length, paging)
         )
-        if num_blocks < 1 or num_blocks * self.block_bytes > free_bytes:
+        if num_blocks < paging.num_tables or num_blocks * self.block_bytes > free_bytes:
             raise StartupError(
                 f"not enough GPU memory: the model takes {used_bytes / GIB:.2f} of {total_bytes / GIB:.2f} "
                 f"GiB, which leaves {max(budget, 0) / GIB:.2f} for the pool; raise --gpu-memory-utilization, "
                 f"lower {'--max-loras or ' * options.enable_lora}--num-gpu-blocks-override, "
                 "stop other programs or use a smaller model"
             )
-        _check_longest_fits(options, num_blocks)
+        _check_longest_fits(options, num_blocks, paging)
         return num_blocks
 
     def describe_kv(self, num_blocks: int) -> str:
         if not self.block_bytes:
             return "no KV"
-        num_tokens, size = num_blocks * self.options.block_size, num_blocks * self.block_bytes / GIB
-        return f"KV {self.kv_dtype}, {num_tokens:,} tokens in up to {size:.2f} GiB"
+        room, size = self.describe_room(num_blocks), num_blocks * self.block_bytes / GIB
+        return f"KV {self.kv_dtype}, {room} in up to {size:.2f} GiB"
+
+    def describe_room(self, num_blocks: int) -> str:
+        paging = self.paging
+        if not paging.forgets:
+            return f"{num_blocks * paging.block_size:,} tokens"
+        # A long request has given blocks back, so the number of tokens that fit depends on their requests.
+        length = self.max_length(num_blocks)
+        count = num_blocks // paging.most_blocks(length)
+        return f"{count:,} request{'s' * (count > 1)} of {length:,} tokens"
 
     def max_length(self, num_blocks: int) -> int:
-        return min(
-            self.options.max_model_len or self.config.context_length, num_blocks * self.options.block_size
-        )
+        return self.paging.longest(num_blocks, self.wanted_length)
 
     @property
     def _footprint(self) -> Footprint:
@@ -208,14 +232,16 @@ def size_up(
     )
 
 
-def size_pool(options: Options, context_length: int, available: int, model_bytes: int, block_bytes: int) -> int:
+def size_pool(
+    options: Options, context_length: int, paging: Paging, available: int, model_bytes: int, block_bytes: int
+) -> int:
     """The number of blocks, given the bytes that are available, that the model takes and that a block takes."""
     swap_bytes = int(options.swap_space * GIB) if options.preemption_mode == "swap" else 0
     left = available - model_bytes - swap_bytes - RESERVE_BYTES
-    most = _most_blocks(options, context_length)
+    most = _most_blocks(options, options.max_model_len or context_length, paging)
     fit = int(left * POOL_SHARE) // block_bytes if block_bytes else most  # an encoder's blocks hold nothing
-    num_blocks = options.num_gpu_blocks_override or min(fit, most)
-    if num_blocks < 1 or num_blocks * block_bytes > left:
+    num_blocks = _override(options, paging) or min(fit, most)
+    if num_blocks < paging.num_tables or num_blocks * block_bytes > left:
         needs = f"{(model_bytes + RESERVE_BYTES) / GIB:.2f} GiB for the model"
         remedies = "free some, raise the container's limit or use a smaller model"
         if options.enable_lora:
@@ -228,18 +254,24 @@ def size_pool(options: Options, context_length: int, available: int, model_bytes
             f"not enough memory: {available / GIB:.2f} GiB is available, too little for {needs} and a pool; "
             + (remedies if needs.endswith("model") else f"lower those flags, or {remedies}")
         )
-    _check_longest_fits(options, num_blocks)
+    _check_longest_fits(options, num_blocks, paging)
     return num_blocks
 
 
-def _most_blocks(options: Options, context_length: int) -> int:
-    """As many as a full house of the longest requests holds."""
-    return options.max_num_seqs * -(-(options.max_model_len or context_length) // options.block_size)
+def _override(options: Options, paging: Paging) -> int:
+    """The flag counts blocks of every layer, so that it holds at least as many tokens for any model."""
+    return (options.num_gpu_blocks_override or 0) * paging.num_tables
 
 
-def _check_longest_fits(options: Options, num_blocks: int) -> None:
-    if num_blocks * options.block_size < (options.max_model_len or 0):
+def _most_blocks(options: Options, length: int, paging: Paging) -> int:
+    """As many as a full house of the longest requests fills."""
+    return options.max_num_seqs * paging.num_blocks(length) * paging.num_tables
+
+
+def _check_longest_fits(options: Options, num_blocks: int, paging: Paging) -> None:
+    wanted = options.max_model_len or 0
+    if (fits := paging.longest(num_blocks, wanted)) < wanted:
         raise StartupError(
-            f"--max-model-len is {options.max_model_len} but the pool holds {num_blocks * options.block_size} "
-            "tokens: lower it, or raise --num-gpu-blocks-override"
+            f"--max-model-len is {wanted} but the pool holds {fits} tokens: "
+            "lower it, or raise --num-gpu-blocks-override"
         )

@@ -10,6 +10,7 @@ from creche.engine.errors import StartupError
 from creche.engine.models.adapters import settings as adapter_settings
 from creche.engine.models.adapters.reading import read_from
 from creche.engine.models.adapters.targets import check_takes_adapters
+from creche.engine.models.caches import fit_block_size
 from creche.engine.models.config import GenerationConfig, ModelConfig, read_json
 from creche.engine.models.files import (
     check_has_config,
@@ -48,10 +49,13 @@ class Checkpoint:
     adapter: Adapter | None = None  # for every request: the model that was named is one, or has one beside it
 
     def overrides(self, options: Options) -> dict[str, Any]:
-        """The options that make room for the adapter."""
-        if self.adapter is None:
-            return {}
-        return {"enable_lora": True, "max_lora_rank": max(options.max_lora_rank, self.adapter.rank)}
+        """The options that make room for the adapter, and for any recurrent state."""
+        overrides: dict[str, Any] = {}
+        if (block_size := fit_block_size(self.config, options.block_size)) > options.block_size:
+            overrides["block_size"] = block_size
+        if self.adapter is not None:
+            overrides |= {"enable_lora": True, "max_lora_rank": max(options.max_lora_rank, self.adapter.rank)}
+        return overrides
 
 
 def find_checkpoint(model: str, options: Options) -> Checkpoint:

@@ -60,12 +60,11 @@ class Decoder:
         if self.places is not None:
             assert batch.places is not None
             self.ops.add_lookup(x.hidden, self.places, batch.places)
-        for layer, cache in zip(self.layers, caches, strict=True):
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             layer.mixer_norm.apply(self.ops, x)
             with self._branch(x, layer.mixer_output_norm) as y:
-                layer.mixer.add(
-                    self.ops, y, cache, cache if layer.kv_from is None else caches[layer.kv_from], batch
-                )
+                seen = cache if layer.kv_from is None else caches[layer.kv_from]
+                layer.mixer.add(self.ops, y, cache, seen, batch.of_layer(index))
             if layer is not self._deferred:
                 self._feed_forward(layer, x)
                 self._finish(layer, x, batch)

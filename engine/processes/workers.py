@@ -154,8 +154,7 @@ class Workers:
     def _agree_on_pool(self, reports: Collection[ModelReport]) -> Begin:
         num_blocks = min(report.num_blocks for report in reports)
         if any(report.num_blocks > num_blocks for report in reports):
-            num_tokens = num_blocks * self.loaders.edition.assignment.options.block_size
-            log.info("The pool holds %s tokens, which is what the fullest rank has room for", f"{num_tokens:,}")
+            log.info("The pool has %s blocks, which is what the fullest rank has room for", f"{num_blocks:,}")
         self._begin = Begin(num_blocks, min(report.num_host_blocks for report in reports))
         return self._begin
 

@@ -107,7 +107,7 @@ def describe_requests(
     lives: Iterable[Life], replicas: Sequence[Replica], *, entrance_holdup: str | None
 ) -> tuple[RequestStatus, ...]:
     rosters = [replica.loop.planner.roster for replica in replicas]
-    held = {resident.ticket: len(resident.lease.blocks) for roster in rosters for resident in roster.residents}
+    held = {resident.ticket: resident.lease.num_blocks for roster in rosters for resident in roster.residents}
     holdups = {ticket: why for roster in rosters for ticket, why in roster.holdups.items()}
     # By replica, the first waiter that did not fit. Admission stopped there, so all behind it wait.
     stuck = {

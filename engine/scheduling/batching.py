@@ -10,6 +10,7 @@ from itertools import count, groupby, takewhile
 
 import attrs
 
+from creche.engine.memory.paging import Paging
 from creche.engine.options import Options
 from creche.engine.scheduling.costs import CostModel
 from creche.engine.scheduling.residency import Residency
@@ -39,7 +40,8 @@ def _in_turn(prompts: Sequence[Residency]) -> list[Residency]:
 
 
 class Batcher:
-    def __init__(self, options: Options, costs: CostModel) -> None:
+    def __init__(self, options: Options, costs: CostModel, paging: Paging) -> None:
+        self._paging = paging
         self._options = options
         self._costs = costs
         self._target_s = min(TARGET_STEP_S, options.step_timeout / 4)
@@ -139,7 +141,7 @@ class Batcher:
 
     def _add_chunk(self, plan: StepPlan, residency: Residency, work: float) -> None:
         start = residency.planned
-        size = residency.prefill_stop - residency.awaits_mask - start  # with no mask yet, stop before sampling
+        size = self._furthest(residency) - start
         if not residency.ticket.is_whole:
             affordable = self._costs.num_tokens_within(work, start, scored=residency.scores_prompt)
             size = min(size, max(affordable, MIN_CHUNK_TOKENS), plan.num_tokens_left)
@@ -150,3 +152,14 @@ class Batcher:
         plan.rows.append((residency, start + size))
         plan.num_tokens += size
         plan.work += self._costs.work(start, start + size, residency.num_sampled(start, start + size))
+
+    def _furthest(self, residency: Residency) -> int:
+        """Where its next chunk must stop, whatever the budgets."""
+        stop = residency.prefill_stop
+        # A GPU computes a row again if its mask was late, and a recurrent state cannot go back over a long one.
+        samples_apart = (
+            self._paging.has_state and residency.opening.has_grammar and residency.planned < stop - 1
+        )
+        if residency.awaits_mask or samples_apart:
+            stop -= 1
+        return min(stop, residency.lease.length * self._paging.block_size)

@@ -26,6 +26,7 @@ from creche.engine.device.protocol import (
 )
 from creche.engine.events import Observer, Stepped
 from creche.engine.memory.lease import Lease
+from creche.engine.memory.paging import Paging
 from creche.engine.memory.pool import BlockPool
 from creche.engine.options import Options
 from creche.engine.scheduling import probes
@@ -53,12 +54,14 @@ class Planner:
         self._replica = device.replica
         self._in_flight = InFlight()
         self._costs = CostModel(device.speed)
-        self._batcher = Batcher(options, self._costs)
+        self.paging = paging = Paging(options.block_size, options.max_num_batched_tokens, device.spans)
+        self._batcher = Batcher(options, self._costs, paging)
         self.pool = BlockPool(device.num_blocks, keep_cached=options.enable_prefix_caching)
-        self.swap = SwapSpace(device.num_host_blocks, options.block_size, self._in_flight)
+        self.swap = SwapSpace(device.num_host_blocks, paging, self._in_flight)
         self.roster = Roster(
             options,
             pool=self.pool,
+            paging=paging,
             swap=self.swap,
             in_flight=self._in_flight,
             emit=emit,
@@ -103,7 +106,7 @@ class Planner:
             ticket=ticket,
             opening=opening,
             scope=scope,
-            lease=Lease(self.pool),
+            lease=Lease(self.pool, self.paging.num_tables),
             deliver=deliver,
             token_ids=token_ids,
             keys=ticket.prefix_keys(token_ids, self._options.block_size),
@@ -199,7 +202,8 @@ class Planner:
         unrestored = set(self._in_flight.unrestored_leases())
         self._forget_commands()
         for resident in self.roster.residents:
-            if resident.alive and resident.lease in unrestored:
+            # A step overwrites a recurrent state. Its last snapshot is sound, and is in the prefix cache.
+            if resident.alive and (resident.lease in unrestored or self.paging.has_state):
                 self.roster.evict(resident)
             else:
                 resident.rewind()
@@ -266,12 +270,12 @@ class Planner:
         self._in_flight.send(Pending(step, leases, residencies=residencies, work=plan.work))
 
     def _send_probe(self, probe: Opening) -> None:
-        num_blocks = -(-probes.num_positions(probe) // self._options.block_size)
-        if self.pool.num_available < num_blocks:
-            self.roster.spare(num_blocks)
+        lengths = [self.paging.num_blocks(probes.num_positions(probe))] * self.paging.num_tables
+        if self.pool.num_available < sum(lengths):
+            self.roster.spare(sum(lengths))
         elif self.is_idle:
-            lease = Lease(self.pool)
-            lease.extend(num_blocks)
+            lease = Lease(self.pool, self.paging.num_tables)
+            lease.extend(lengths)
             for step in probes.steps_of(probe, lease.blocks):
                 self._in_flight.send(Pending(step, [lease]))
             lease.close()  # the steps have borrowed it, so its blocks go back after the last answer
@@ -305,6 +309,7 @@ class Planner:
     def _advance(self, residency: Residency, result: RowResult) -> None:
         residency.ended = result.finish_reason is not None or result.error is not None
         if result.error is None:
+            size, before = self._options.block_size, residency.computed
             residency.computed = result.position
             residency.token_ids += result.token_ids
             if result.num_drafted:
@@ -313,6 +318,8 @@ class Planner:
             self.triage.advanced(residency.ticket, result)
             self.roster.shares.charge(residency)
             self._publish(residency)
+            if (residency.computed - 1) // size > (before - 1) // size:  # it has entered another block
+                residency.lease.trim(self.paging.first_kept(residency.computed))
         if result.token_ids or result.prompt_logprobs or residency.ended:
             residency.deliver(result)
 
@@ -320,7 +327,9 @@ class Planner:
         """Offer the prefix cache each block that results have newly confirmed to be full."""
         if residency.keys is not None:
             while (index := residency.num_published) < residency.computed // self._options.block_size:
-                self.pool.publish(residency.lease.blocks[index], residency.keys[index])
+                for number, table in enumerate(residency.lease.tables):
+                    if (block := table[index]) is not None:
+                        self.pool.publish(block, residency.keys.in_table(number, index))
                 residency.num_published += 1
 
     def _account(self, pending: Pending, answer: StepResult) -> None:

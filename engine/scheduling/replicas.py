@@ -202,9 +202,8 @@ class Replicas:
         def cost(replica: Replica) -> int:
             num_cached = 0
             if keys is not None:
-                num_cached = size * len(
-                    replica.loop.planner.pool.find(keys[i] for i in range(len(token_ids) // size))
-                )
+                planner = replica.loop.planner
+                num_cached = size * keys.num_cached(planner.pool, planner.paging, len(token_ids))
                 if self._latest == (prompt, replica):  # a sibling is about to compute the prompt there
                     num_cached = max(num_cached, len(ticket.input.token_ids))
             return LOAD_TOKENS * replica.load - num_cached

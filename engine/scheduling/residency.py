@@ -98,8 +98,8 @@ class Residency:
     planned: int = 0  # positions in the steps sent so far, if none of their drafts is accepted
     draft_room: int = 0  # the room for drafts in those of them that are unanswered
     num_accepted: int = 0  # drafted tokens, which a `Row` does not count
-    num_sent_blocks: int = 0  # how many of its lease's blocks the device has been told of
-    num_published: int = 0  # blocks that have been offered to the prefix cache
+    num_sent_blocks: int = 0  # how far along its tables the device has been told of their blocks
+    num_published: int = 0  # in each table, blocks that have been offered to the prefix cache
     last_step: int | None = None  # the number of the last step that it was in
     awaits_mask: bool = False  # its grammar mask is not ready, so it must stop before any position that samples
     ended: bool = False  # it has finished, failed, been evicted or left
@@ -137,9 +137,11 @@ class Residency:
 
     def next_row(self, stop: int, draft_room: int = 0, draft_cost: float = 0) -> Row:
         """Make the row for its positions up to `stop`, and count them and its new blocks as sent."""
-        new_blocks, shift = tuple(self.lease.blocks[self.num_sent_blocks :]), self.num_accepted
+        lease, shift = self.lease, self.num_accepted
+        unsent = range(self.num_sent_blocks, lease.length)
+        new_blocks = tuple([table[index] for index in unsent for table in lease.tables]) if unsent else ()
         row = Row(self.id, self.planned - shift, stop - shift, new_blocks, draft_room, draft_cost)
-        self.planned, self.num_sent_blocks = stop, len(self.lease.blocks)
+        self.planned, self.num_sent_blocks = stop, lease.length
         self.draft_room += draft_room
         return row
 

@@ -11,12 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from creche.engine.events import Admitted, Observer, Preempted
+from creche.engine.memory.paging import Paging
 from creche.engine.memory.pool import BlockPool, Forecast
 from creche.engine.options import Options
 from creche.engine.scheduling.adapters import AdapterSlots
 from creche.engine.scheduling.in_flight import InFlight
 from creche.engine.scheduling.residency import Residency, Ticket
 from creche.engine.scheduling.shares import Shares
+from creche.engine.scheduling.start import Start, start_of
 from creche.engine.scheduling.swap import SwapSpace
 
 # What a residency is waiting for. docs/operations.md explains each, under `waiting_for`.
@@ -53,6 +55,7 @@ class Roster:
         self,
         options: Options,
         pool: BlockPool,
+        paging: Paging,
         swap: SwapSpace,
         in_flight: InFlight,
         emit: Observer,
@@ -60,6 +63,7 @@ class Roster:
         replica: int,
     ) -> None:
         self._block_size = options.block_size
+        self._paging = paging
         self._num_slots = options.num_slots
         self._pool = pool
         self._num_reserved_blocks = pool.counts().total // 4  # these are never taken for drafts
@@ -82,7 +86,7 @@ class Roster:
         self.adapters.joined(residency)
 
     def leave(self, residency: Residency) -> None:
-        was_resident = bool(residency.lease.blocks)
+        was_resident = residency.lease.length > 0
         _remove(self.residents if was_resident else self.waiting, residency)
         self.shares.left(residency, was_resident=was_resident)
         self.holdups.pop(residency.ticket, None)
@@ -127,7 +131,7 @@ class Roster:
         return True
 
     def grow(self) -> list[Residency]:
-        """Give a block to each resident that has filled its last, and return those that can advance."""
+        """Give each resident the blocks for its next row, and return those that can advance."""
         ready = []
         num_short = 0
         for index, resident in enumerate(self.residents):
@@ -138,15 +142,17 @@ class Roster:
                 continue
             if not self.adapters.lets_run(resident):
                 self.holdups[resident.ticket] = "adapter"
-            elif resident.reach < len(resident.lease.blocks) * self._block_size:
+                continue
+            lease, reach, num_lacking = resident.lease, resident.reach, 0
+            if lease.length * self._block_size < (stop := max(resident.prefill_stop, reach + 1)):
+                # Blocks that come back while an earlier resident is short are meant for that one.
+                num_lacking = self._extend(resident, stop, 0 if num_short else self._pool.num_available)
+            if reach < lease.length * self._block_size:
                 ready.append(resident)
-            elif self._pool.num_available:
-                resident.lease.extend(1)
-                ready.append(resident)
-            elif resident.reach == resident.computed:
+            elif reach == resident.computed:
                 # Never preempt to look ahead: a row in flight may end the answer before the block is needed.
                 self.holdups[resident.ticket] = "blocks"
-                num_short += 1
+                num_short += num_lacking
                 self._make_room(self.residents[index + 1 :], num_blocks=num_short)
         return ready
 
@@ -161,15 +167,21 @@ class Roster:
         short it gets no room at all, since a row waits if the room in flight could take it past its last block.
         """
         holdups = set(self.holdups.values())
-        if "blocks" in holdups or not self._pool.num_available:
+        if "blocks" in holdups or self._pool.num_available < self._paging.num_tables:
             return 0
         lease, needed = resident.lease, min(resident.reach + 1 + num_positions, resident.stop)
-        num_new = self._num_blocks(needed) - len(lease.blocks)
-        num_spare = self._pool.num_available - self._num_reserved_blocks
-        if 0 < num_new <= num_spare and "step" not in holdups:
-            lease.extend(num_new)
-        capacity = len(lease.blocks) * self._block_size
+        if needed > lease.length * self._block_size and "step" not in holdups:
+            self._extend(resident, needed, self._pool.num_available - self._num_reserved_blocks)
+        capacity = lease.length * self._block_size
         return num_positions if needed <= capacity else capacity - resident.reach - 1
+
+    def _extend(self, resident: Residency, stop: int, num_spare: int) -> int:
+        """Give it the blocks to go on towards `stop`. If those are over `num_spare`, just say how many."""
+        lengths = self._paging.lengths(resident.computed, stop)
+        if (num_new := resident.lease.shortfall(lengths)) > num_spare:
+            return num_new
+        resident.lease.extend(lengths)
+        return 0
 
     def _try_to_admit(
         self, waiter: Residency, prefix_waiters: Sequence[Residency], max_num_prefill_tokens: float
@@ -190,18 +202,18 @@ class Roster:
             return "step", False
         if waiter.ticket.swapped is not None and not waiter.ticket.swapped.complete:
             return "swap", False
-        hits = self._find_cached(waiter)
-        if self._can_follow(waiter, len(hits), prompts):
+        start = start_of(waiter, self._pool, self._paging, self._swap)
+        if self._can_follow(waiter, start.num_cached // self._block_size, prompts):
             return "prefix", False
-        num_new = self._num_blocks(waiter.prefill_stop) - len(hits)
-        # Leave a block for each resident that could otherwise preempt the newcomer at once.
+        # Leave each resident its next blocks, or it could preempt the newcomer at once.
         ahead = self.residents[: bisect_left(self.residents, _queue_order(waiter), key=_queue_order)]
-        num_needed = num_new + sum(len(r.lease.blocks) * self._block_size < r.stop for r in ahead)
+        num_growing = sum(r.lease.length * self._block_size < r.stop for r in ahead)
+        num_needed, hits = start.num_new_blocks + num_growing * self._paging.num_tables, start.all_hits
         if slots_short > 0 or Forecast(self._pool, hits).num_available < num_needed:
             candidates = self._candidates(waiter)
             is_coming = bool(candidates) and self._make_room(candidates, num_needed, slots_short, hits)
             return "slot" if slots_short > 0 else "blocks", is_coming
-        self._grant(waiter, hits, num_new)
+        self._grant(waiter, start)
         return None, False
 
     def _candidates(self, waiter: Residency) -> list[Residency]:
@@ -209,11 +221,6 @@ class Roster:
         may_preempt = waiter.ticket.may_preempt
         unfair = [r for r in self.shares.excess(waiter, self.residents) if not may_preempt(r.ticket)]
         return unfair + [r for r in self.residents if may_preempt(r.ticket)]
-
-    def _find_cached(self, waiter: Residency) -> list[int]:
-        if (keys := waiter.keys) is None:
-            return []
-        return self._pool.find(keys[i] for i in range(waiter.num_reusable_tokens // self._block_size))
 
     def _can_follow(self, waiter: Residency, index: int, prompts: Sequence[Residency]) -> bool:
         """Whether a resident at least as urgent is about to publish the next block that the waiter needs.
@@ -231,13 +238,13 @@ class Roster:
             for leader in prompts
         )
 
-    def _grant(self, waiter: Residency, hits: Sequence[int], num_new: int) -> None:
-        ticket = waiter.ticket
-        waiter.lease.extend(num_new, shared=hits)
-        waiter.num_published = len(hits)
-        waiter.computed = num_cached = len(hits) * self._block_size
-        num_restored = self._swap.restore(waiter)
-        waiter.planned = waiter.computed = num_cached + num_restored
+    def _grant(self, waiter: Residency, start: Start) -> None:
+        ticket, num_cached = waiter.ticket, start.num_cached
+        waiter.lease.begin(start.firsts, start.hits)
+        waiter.lease.extend(start.lengths)
+        waiter.num_published = num_cached // self._block_size
+        waiter.planned = waiter.computed = start.position
+        self._swap.restore(waiter, num_cached)
         _remove(self.waiting, waiter)
         insort(self.residents, waiter, key=_queue_order)
         self.shares.admitted(waiter)
@@ -249,7 +256,7 @@ class Roster:
                 ticket.request_id,
                 num_tokens=waiter.prefill_stop,
                 num_cached_tokens=num_cached,
-                num_restored_tokens=num_restored,
+                num_restored_tokens=start.position - num_cached,
                 replica=self._replica,
             )
         )
@@ -284,6 +291,3 @@ class Roster:
         victim.ticket.num_preemptions += 1
         self._emit(Preempted(victim.ticket.request_id, swapped=self._swap.save(victim), replica=self._replica))
         self.evict(victim)
-
-    def _num_blocks(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._block_size)

@@ -31,7 +31,8 @@ class ReadyRow:
     opening: Opening
     start: int
     token_ids: Sequence[int]  # one for each position that it computes
-    block_table: Sequence[int]  # the same object in all of a residency's rows; it only grows
+    # As in `Row.new_blocks`. It is the same object in all of a residency's rows, and only grows.
+    block_table: Sequence[int | None]
     samples: bool  # it reaches the last token that is known, so the next is sampled, or its vector is read
     steerer: Steerer | None = None
     fed: bool = False  # its one token is still being sampled by the step before, so `token_ids` is a dummy
@@ -85,7 +86,7 @@ class _Context:
     opening: Opening
     token_ids: list[int]
     steerer: Steerer | None
-    block_table: list[int] = attrs.Factory(list)
+    block_table: list[int | None] = attrs.Factory(list)
     position: int = 0  # where its next row must start
     num_accepted: int = 0  # drafted tokens, which a `Row` does not count
 

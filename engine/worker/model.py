@@ -14,6 +14,7 @@ from creche.engine.machine.resources import available_memory_bytes, return_freed
 from creche.engine.machine.sizing import GIB, Sizing, size_up
 from creche.engine.models.adapters.targets import adaptable
 from creche.engine.models.assembly import Assembly
+from creche.engine.models.cache_groups import CacheGroups
 from creche.engine.models.caches import CacheSpec
 from creche.engine.models.decoder import AnyDecoder, Decoder
 from creche.engine.models.identity import Identity
@@ -40,6 +41,7 @@ class LoadedModel:
     decoder: AnyDecoder
     options: Options
     cache_specs: tuple[CacheSpec, ...]
+    cache_groups: CacheGroups
     num_blocks: int
     num_host_blocks: int = 0
     summary: str = ""  # for the log
@@ -60,7 +62,7 @@ class LoadedModel:
 
     def make_store(self, on_device: Allocate, on_host: Allocate) -> KvStore:
         sizes = self.options.block_size, self.num_blocks, self.num_host_blocks
-        return KvStore(self.cache_specs, *sizes, on_device, on_host)
+        return KvStore(self.cache_specs, self.cache_groups, *sizes, on_device, on_host)
 
     def in_group(self, group: Group | None) -> "LoadedModel":
         """This model, connected to the other ranks. A shard may be read before its group exists."""
@@ -153,6 +155,8 @@ def complete_model(
         f"Back end {backend}; weights {sizing.weights_format}, {sizing.weight_bytes / GIB:.2f} GiB; "
         f"{sizing.describe_kv(num_blocks)}"
     )
+    if sizing.paging.has_state:
+        summary += f"; blocks of {options.block_size} tokens, each with a snapshot of the recurrent state"
     if options.enable_lora:
         summary += f"; {options.max_loras} slots for adapters in up to {sizing.adapter_bytes / GIB:.2f} GiB"
     matchers = None
@@ -167,6 +171,7 @@ def complete_model(
         decoder=decoder,
         options=options,
         cache_specs=sizing.cache_specs,
+        cache_groups=sizing.cache_groups,
         num_blocks=num_blocks,
         num_host_blocks=sizing.num_host_blocks,
         summary=summary,

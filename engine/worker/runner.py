@@ -65,7 +65,9 @@ class Runner:
         self._reports_logits = options.reports_logits
 
         self.store = model.store or model.make_store(ops.empty, driver.swap_space)
-        self._tables = BlockTables(options.num_slots, -(-decoder.max_length // options.block_size))
+        groups, table_length = model.cache_groups, -(-decoder.max_length // options.block_size)
+        self._tables = BlockTables(options.num_slots, table_length, len(groups.spans), self.store.padding_block)
+        planes = self._tables.planes
 
         max_tokens = options.max_num_batched_tokens
         self._batch = Batch(
@@ -74,8 +76,11 @@ class Runner:
             table_starts=ops.empty((max_tokens,), torch.int32),
             tables=ops.empty((self._tables.buffer_length,), torch.int32),
             places=ops.empty((max_tokens,), torch.int32) if config.encoding else None,
+            block_size=options.block_size,
+            planes=[planes[table] for table in groups.tables] if len(planes) > 1 else (),
         )
-        driver.scatter(self._batch.tables, [PADDING_START], [self.store.padding_block])
+        self._padding_table = [self.store.padding_block] * len(planes)
+        driver.scatter(self._batch.tables, [plane + PADDING_START for plane in planes], self._padding_table)
         self._activations = Activations.empty(config, ops, max_tokens)
         self._picked = Activations.empty(config, ops, driver.max_lines)  # of the tokens that need logits
         self._logits = ops.empty((driver.max_lines, config.head_size), torch.float32)
@@ -86,9 +91,7 @@ class Runner:
         # Recordings by size and decoder. Unbounded on a GPU, where evicting one would discard its graph.
         self._forward = lru_cache(maxsize=None if driver.warm_sizes else 128)(self._record_forward)
         self._head = cache(self._record_head)
-        self._offsets: dict[
-            int, int
-        ] = {}  # by residency: its tokens' indices in the batch, less their positions
+        self._offsets: dict[int, int] = {}  # by residency: its tokens' indices less their positions
         self._last_lines: dict[int, int] = {}  # by residency: the line of logits that it last sampled from
         # Sends an instruction to the other ranks. It does nothing except on rank 0 of a group.
         self._tell: Callable[[Instruction], None] = lambda instruction: None
@@ -197,6 +200,7 @@ class Runner:
             speed=speed,
             max_draft_lines=min(MAX_DRAFT_LINES, self._driver.max_lines) if model.speculates else 0,
             pools=config.pooler is not None,
+            spans=model.cache_groups.spans,
         )
 
     def lead_or_follow(self) -> None:
@@ -274,7 +278,7 @@ class Runner:
         return self._adapters.decoder
 
     def _time_step(self, num_tokens: int) -> float:
-        token_ids, table = (0,) * num_tokens, [self.store.padding_block]  # the pool may already hold KV
+        token_ids, table = (0,) * num_tokens, list(self._padding_table)  # the pool may already hold KV
         opening = Opening(residency_id=0, token_ids=token_ids, recipe=Recipe(max_length=num_tokens + 1))
         began = time.perf_counter()
         self.run([ReadyRow(opening=opening, start=0, token_ids=token_ids, block_table=table, samples=True)])

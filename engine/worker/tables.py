@@ -2,6 +2,8 @@
 
 A table stays in its part of the buffer from step to step, and only its new blocks are written. So preparing a
 step costs the same however long its rows' contexts are.
+
+A residency may have several tables. The buffer then has a *plane* for each, and its part lies alike in all.
 """
 
 from collections import OrderedDict
@@ -12,12 +14,13 @@ import attrs
 from creche.engine.worker.backlog import ReadyRow
 
 PADDING_START = 0  # where the one-block table of a step's padding tokens lies
+ALIGNMENT = 16  # of a plane, in entries; Triton compiles a kernel anew for a pointer that is not aligned
 
 
 @attrs.define
 class _Part:
     start: int
-    table: Sequence[int] = ()  # the block table that was last written to this part of the buffer
+    table: Sequence[int | None] = ()  # the block table that was last written to this part of the buffer
     num_written: int = 0
 
 
@@ -29,10 +32,16 @@ class Placement:
 
 
 class BlockTables:
-    def __init__(self, max_rows: int, max_table_length: int) -> None:
-        self.buffer_length = 1 + max_rows * max_table_length
-        self._max_table_length = max_table_length
-        self._unused = [_Part(start) for start in reversed(range(1, self.buffer_length, max_table_length))]
+    def __init__(
+        self, max_rows: int, max_table_length: int, num_tables: int = 1, padding_block: int = 0
+    ) -> None:
+        starts = range(1, 1 + max_rows * max_table_length, max_table_length)
+        plane_length = starts.stop + -starts.stop % ALIGNMENT
+        self.buffer_length = num_tables * plane_length
+        self.planes = range(0, self.buffer_length, plane_length)  # where each begins
+        self._max_length = num_tables * max_table_length
+        self._padding_block = padding_block
+        self._unused = [_Part(start) for start in reversed(starts)]
         self._parts: OrderedDict[int, _Part] = OrderedDict()  # by residency, least recently used first
 
     def place(self, rows: Sequence[ReadyRow]) -> Placement:
@@ -46,12 +55,19 @@ class BlockTables:
             if part.table is not table:
                 part.table, part.num_written = table, 0
             if part.num_written < len(table):
-                assert len(table) <= self._max_table_length, "the table would run into its neighbour"
-                placement.indices.extend(range(part.start + part.num_written, part.start + len(table)))
-                placement.blocks.extend(table[part.num_written :])
-                part.num_written = len(table)
+                self._write(part, placement)
             placement.starts.append(part.start)
         return placement
+
+    def _write(self, part: _Part, placement: Placement) -> None:
+        assert len(part.table) <= self._max_length, "the table would run into its neighbour"
+        for plane_number, plane in enumerate(self.planes):
+            first = plane + part.start + part.num_written // len(self.planes)
+            blocks = part.table[part.num_written + plane_number :: len(self.planes)]
+            placement.indices.extend(range(first, first + len(blocks)))
+            # The kernels may touch a block that is behind a window, though they use nothing from it.
+            placement.blocks.extend([self._padding_block if block is None else block for block in blocks])
+        part.num_written = len(part.table)
 
     def _part_for(self, residency_id: int) -> _Part:
         if residency_id not in self._parts:

@@ -25,6 +25,7 @@ from creche.engine.device.protocol import (
     Fill,
     MaskReady,
     RowResult,
+    Span,
     Speed,
     StepResult,
     Transfer,
@@ -64,6 +65,8 @@ class SimulatedHardware:
     keeps_kv: bool = True  # like a CPU, it keeps its KV through any restart but that after a memory fault
     pooler: Pooler | None = None  # with one, the toy model pools
     weights: int = 0  # those that the next device will have
+    # A block table for each: "all" is full attention, a number a sliding window, and "state" a recurrent layer.
+    spans: tuple[Span, ...] = ("all",)
     # The latest device's.
     backlog: Backlog = attrs.field(factory=Backlog, init=False)
     speculator: Speculator = attrs.field(factory=lambda: Speculator(()), init=False)
@@ -103,7 +106,7 @@ class _Device:
         store: PagedStore | None,
         weights: int,
     ) -> None:
-        num_blocks = options.num_gpu_blocks_override or hardware.num_blocks
+        num_blocks = (options.num_gpu_blocks_override or hardware.num_blocks) * len(hardware.spans)
         num_host_blocks = hardware.num_host_blocks if options.preemption_mode == "swap" else 0
         speed = Speed(step_s=hardware.step_ticks * TICK_S, token_s=TICK_S / hardware.tokens_per_tick)
         self.info = DeviceInfo(
@@ -116,11 +119,12 @@ class _Device:
             replica=replica,
             pools=hardware.pooler is not None,
             weights=str(weights),
+            spans=hardware.spans,
         )
         self._weights = weights
         self._slots = [[b"?"] * NUM_PIECES for _ in range(options.num_adapter_slots)]
         self._hardware = hardware
-        self.store = store or PagedStore(num_blocks, num_host_blocks, options.block_size)
+        self.store = store or PagedStore(num_blocks, num_host_blocks, options.block_size, hardware.spans)
         hunches = [Hunches(hardware.hunches, hardware.rng)] if hardware.hunches else []
         self._speculator = hardware.speculator = Speculator([*usual_drafters(), *hunches])
         self._backlog = hardware.backlog = Backlog(on_end=self._speculator.retire)
@@ -166,6 +170,9 @@ class _Device:
             self._hardware.on_step(command)
             late = {row.residency_id: row.steerer for row in command if self._is_late(row)}
             rows = [row for row in command if row.residency_id not in late]
+            for row in command if self._hardware.overlaps else ():
+                if row.residency_id in late:  # a GPU launches the forward pass before it looks at the masks
+                    self._forward(row)
             rows = self._with_drafts(rows) if runs_alone else rows
             answer = replace(await self._step(rows), deferred=tuple(late))
             command = self._conclude(rows, answer)

@@ -38,7 +38,7 @@ class WatchedReplica:
             max_draft_lines=(0, 64, 64, 8, 64)[seed % 5],
             hunches=(0, 0, 0.7, 0.9, 1)[seed % 5],
         )
-        cache = ShadowCache(options, {client.name: client.cache_salt for client in scenario.clients})
+        cache = ShadowCache(options, self.hardware.spans, {c.name: c.cache_salt for c in scenario.clients})
         self.monitor = Monitor(options, order=order, cache=cache, withdrawals=withdrawals, journal=journal)
         self.num_outages = 0  # no worker starts while there are any
         parts = simulated_replica(self.hardware, faults, options, number)

@@ -6,7 +6,9 @@ from typing import Any
 
 import attrs
 
+from creche.engine.device.protocol import Span
 from creche.engine.grammars.structured import Structured
+from creche.engine.memory.paging import Paging
 from creche.engine.pooler import Pooler
 from creche.engine.requests.sampling import Sampling
 from creche.engine.requests.tenant import Tenant
@@ -106,7 +108,23 @@ def generate(seed: int, *, small: bool = False) -> Scenario:
     scenario = Scenario(seed=seed, options=options, hardware=hardware, clients=clients, events=events)
     scenario = _with_tenants(rng, _on_replicas(rng, _with_other_faults(rng, scenario)))
     scenario = _pooling(rng, scenario) if seed % 7 == 6 else scenario
-    return _fine_tuned(rng, scenario) if seed % 4 == 3 else scenario
+    scenario = _fine_tuned(rng, scenario) if seed % 4 == 3 else scenario
+    return _with_spans(rng, scenario, pool_tokens) if seed % 11 >= 7 else scenario
+
+
+def _with_spans(rng: random.Random, scenario: Scenario, max_length: int) -> Scenario:
+    """Give the model windowed or recurrent layers, and often the least pool that its longest request fits."""
+    narrow, wide, options = rng.choice([1, 2, 3, 5, 8]), rng.choice([9, 16, 21]), scenario.options
+    choices: list[tuple[Span, ...]] = [
+        *((wide,), ("all", narrow), ("all", wide, wide), ("all", "all", narrow)),
+        *(("all", "state"), ("all", "state", "state"), ("state", wide)),
+    ]
+    spans = rng.choice(choices)
+    options = {"max_model_len": max_length} | options
+    if rng.random() < 0.6 and not scenario.hardware.get("pooler"):
+        paging = Paging(options["block_size"], options["max_num_batched_tokens"], spans)
+        options["num_gpu_blocks_override"] = -(-paging.most_blocks(max_length) // len(spans))
+    return attrs.evolve(scenario, options=options, hardware=scenario.hardware | {"spans": spans})
 
 
 def _fine_tuned(rng: random.Random, scenario: Scenario) -> Scenario:

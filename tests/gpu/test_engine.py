@@ -175,7 +175,8 @@ def launcher(folder, *, warm=True, **options):
     runner = Runner(on_triton(folder, **options))
     if warm:
         runner.warm_up()
-    runner.store.device_tensors[0][:, :, :16] = 7
+    for cache in runner.store.layers:
+        cache[:, :16] = 7
     return runner
 
 
@@ -211,7 +212,7 @@ def test_tokens_are_fed_forward_before_the_host_sees_them_and_padding_touches_no
     for row in range(3):
         token_ids = [10 + row, *(step[row][0] for step in steps)]
         assert expected_logprobs(folder, token_ids[:-1]).argmax(-1).tolist() == token_ids[1:]
-    touched = (runner.store.device_tensors[0][:, :, :16] != 7).movedim(2, 0).flatten(1).any(1)
+    touched = (torch.stack(runner.store.layers)[:, :, :16] != 7).movedim(2, 0).flatten(1).any(1)
     assert touched.nonzero().flatten().tolist() == [1, 3, 5]
 
     stopped = decode(runner, stop_token_ids=(steps[1][0][0],))

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import creche
 from creche.engine.device.protocol import Fill, Opening, Recipe
+from creche.engine.models.caches import fit_block_size
 from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.worker.backlog import ReadyRow
 from creche.engine.worker.messages import Assignment
@@ -153,6 +154,7 @@ def load(folder, rank=0, **options):
     """In this process."""
     options = creche.Options(**options)
     checkpoint = find_checkpoint(str(folder), options)
+    options = attrs.evolve(options, block_size=fit_block_size(checkpoint.config, options.block_size))
     return load_model(
         Assignment(checkpoint.config, tuple(map(str, checkpoint.files)), options, None, rank=rank)
     )
@@ -164,9 +166,13 @@ def fill(runner, slot, adapter):
     return slot
 
 
+def blocks_for(model, num_tokens):
+    return range(-(-num_tokens // model.options.block_size) * len(model.cache_groups.spans))
+
+
 def score(model, token_ids, chunk=1000, adapter=None):
     """The logprob of each token but the first, from a model loaded in this process."""
-    runner, blocks = Runner(model), range(-(-len(token_ids) // 16))
+    runner, blocks = Runner(model), blocks_for(model, len(token_ids))
     opening = Opening(0, tuple(token_ids), Recipe(max_length=10**6, prompt_logprobs=0), (1, len(token_ids)))
     if adapter:
         opening = attrs.evolve(opening, adapter_slot=fill(runner, 1, adapter))

@@ -26,7 +26,8 @@ class PoisonedRunner(Runner):
                 os.abort()
             if EFFECT == "nan":
                 (row,) = [row for row in rows if row.opening.token_ids[0] == POISON]
-                self.store.device_tensors[0][:, :, row.block_table[0]] = torch.nan
+                for cache in self.store.layers:
+                    cache[:, row.block_table[0]] = torch.nan
         return super().run(rows, *args)
 
     def _launch(self, instruction):

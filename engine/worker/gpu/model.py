@@ -58,6 +58,7 @@ def _profile(cuda: Cuda, sizing: Sizing, decoder: AnyDecoder, group: Group | Non
         decoder=decoder,
         options=sizing.options,
         cache_specs=sizing.cache_specs,
+        cache_groups=sizing.cache_groups,
         num_blocks=1,
         adapter_spec=adapter_spec(sizing),
         make_driver=partial(GpuDriver, cuda),

@@ -63,8 +63,8 @@ class Monitor(Watcher):
         self._num_cramped = 0  # consecutive steps that were limited to fewer tokens than there are residents
         self._may_lack_memory = False
         self._cancelled: set[int] = set()  # residents that were already cancelled when this plan began
-        self._num_blocks: dict[int, int] = {}  # by residency, when its lease was last looked at
-        self._probe_blocks: tuple[int, ...] = ()
+        self._lengths: dict[int, list[int]] = {}  # of each residency's tables, when they were last looked at
+        self._probe_blocks: list[int] = []
         self._tickets: set[Ticket] = set()
         self._fault = Fault("crash", "")  # the latest
         self._is_proven = True  # the device has computed a request's row since its last failure
@@ -82,7 +82,10 @@ class Monitor(Watcher):
             cached, restored = event.num_cached_tokens, event.num_restored_tokens
             if problem := self._cache.check_admission(residency, cached, restored):
                 self._journal.violate_at_end(problem, f"{event.request_id} found {cached} tokens")
-            self._num_blocks[residency.id] = cached // self._options.block_size
+            self._lengths[residency.id] = [cached // self._options.block_size] * len(residency.lease.tables)
+            if any(residency.lease.firsts):
+                source = "the swap space" if restored else "the cache"
+                self._journal.reach(f"a window or a state was taken from {source}")
         elif isinstance(event, events.Preempted) and self._options.preemption_mode == "swap":
             own = [r for r in self._planner.roster.residents if r.ticket.request_id == event.request_id]
             if not event.swapped and all(residency.computed for residency in own):
@@ -114,7 +117,7 @@ class Monitor(Watcher):
     def leaving(self, residency: Residency) -> None:
         del self._present[residency.id]
         self._unseen.discard(residency.id)
-        self._num_blocks.pop(residency.id, None)
+        self._lengths.pop(residency.id, None)
         self._cache.leave(residency)
         self._waiting.pop(residency.id, None)
         if any(residency.lease in leases for _, leases in self._in_flight):
@@ -148,6 +151,7 @@ class Monitor(Watcher):
 
     def applying(self, answer: Answer) -> None:
         self._check_blocks()
+        self._check_spans()
         if not isinstance(answer, MaskReady):
             command, _ = self._in_flight.popleft()
             if isinstance(command, Step):
@@ -209,16 +213,18 @@ class Monitor(Watcher):
             is_whole = row.num_accepted == row.num_drafted
             self._journal.reach("a whole draft was accepted" if is_whole else "part of a draft was accepted")
         residency = self._present.get(row.residency_id)
+        if residency and self._planner.paging.has_state and row.num_accepted < row.num_drafted:
+            self._journal.reach("a recurrent state went back over a draft")
         if row.num_accepted and residency and residency.opening.recipe.steering:
             self._journal.reach("a steered row's draft was accepted")
 
     def _note_new_blocks(self) -> None:
         """Evict from the shadow cache each block that a lease has gained, other than as a cache hit."""
-        for residency_id, num_known in self._num_blocks.items():
-            blocks = self._present[residency_id].lease.blocks
-            if len(blocks) > num_known:
-                self._cache.reuse(blocks[num_known:])
-                self._num_blocks[residency_id] = len(blocks)
+        for residency_id, lengths in self._lengths.items():
+            for number, table in enumerate(self._present[residency_id].lease.tables):
+                if len(table) > lengths[number]:
+                    self._cache.reuse(table[lengths[number] :])
+                    lengths[number] = len(table)
 
     def _note_failure(self, event: events.DeviceFailed) -> None:
         if event.kept_kv:
@@ -257,7 +263,7 @@ class Monitor(Watcher):
             self._journal.reach("adapters shared a step")
         self._in_flight.append((step, leases))
         if step.openings and step.openings[0].residency_id in PROBES:
-            self._probe_blocks = step.rows[0].new_blocks
+            self._probe_blocks = [block for block in step.rows[0].new_blocks if block is not None]
             self._cache.reuse(self._probe_blocks)
         too_large = (
             sum([row.stop - row.start + row.draft_room for row in step.rows])
@@ -305,9 +311,19 @@ class Monitor(Watcher):
                         "starvation: overtaken by one that was behind it", waiter.ticket.request_id
                     )
 
+    def _check_spans(self) -> None:
+        """However long a choice is, a window holds only its own width, a step's tokens and three odd blocks."""
+        size = self._options.block_size
+        for number, span in enumerate(self._planner.paging.spans):
+            for resident in self._planner.roster.residents if span != "all" else ():
+                held = [block for block in resident.lease.tables[number] if block is not None]
+                most = (span if isinstance(span, int) else 1) + self._options.max_num_batched_tokens + 3 * size
+                if len(held) * size > most:
+                    self._journal.violate_at_end("a window kept its old blocks", resident.ticket.request_id)
+
     def _check_blocks(self) -> None:
         pool = self._planner.pool
-        leases = dict.fromkeys([r.lease for r in self._present.values() if r.lease.blocks])
+        leases = dict.fromkeys([r.lease for r in self._present.values() if r.lease.length])
         unowned: list[int] = []  # blocks of a copy or a probe, whose leases the monitor cannot see
         for command, borrowed in self._in_flight:
             if isinstance(command, Copy):
@@ -316,7 +332,7 @@ class Monitor(Watcher):
                 unowned += self._probe_blocks
             for lease in borrowed:
                 leases[lease] = None
-                if not lease.blocks:
+                if not lease.length:
                     self._journal.violate("a block of a step in flight is not held", repr(command))
         if not all(map(pool.references, unowned)):
             self._journal.violate("a block of a step in flight is not held", f"one of {unowned}")

@@ -6,19 +6,20 @@ other check would notice.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from creche.engine.device.protocol import RowResult
+from creche.engine.device.protocol import RowResult, Span
 from creche.engine.options import Options
 from creche.engine.scheduling.residency import Residency, Ticket
 
 
 class ShadowCache:
-    def __init__(self, options: Options, salts: Mapping[str, str | None]) -> None:
+    def __init__(self, options: Options, spans: Sequence[Span], salts: Mapping[str, str | None]) -> None:
         """`salts` has each request's cache salt, by request id."""
         self._size = options.block_size
         self._is_on = options.enable_prefix_caching
+        self._spans = spans
         self._salts = salts
-        self._block_by_key: dict[int, int] = {}
-        self._key_by_block: dict[int, int] = {}
+        self._block_by_key: dict[tuple[int, int], int] = {}  # by the table and the key
+        self._key_by_block: dict[int, tuple[int, int]] = {}
         self._chains: dict[int, list[int]] = {}  # by residency: the keys of its blocks that are confirmed
         self._stale: set[int] = set()  # residencies whose KV is from before a reset
         self._stale_swaps: set[Ticket] = set()
@@ -26,7 +27,7 @@ class ShadowCache:
     def check_admission(self, residency: Residency, num_cached: int, num_restored: int) -> str | None:
         """Say what is wrong with the cache hits that a residency was admitted with, if anything."""
         keys = list(self._keys(residency, [], residency.token_ids[: residency.num_reusable_tokens]))
-        expected = next((n for n, key in enumerate(keys) if key not in self._block_by_key), len(keys))
+        expected = next(n for n in range(len(keys), -1, -1) if self._can_start_after(keys[:n]))
         self._chains[residency.id] = keys[: num_cached // self._size]
         if num_restored and residency.ticket in self._stale_swaps:
             self._stale.add(residency.id)
@@ -48,16 +49,17 @@ class ShadowCache:
             chain = self._chains[residency.id]
             token_ids = [*residency.token_ids, *result.token_ids][: result.position]
             for key in self._keys(residency, chain, token_ids):
-                if key not in self._block_by_key:
-                    block = self._block_by_key[key] = residency.lease.blocks[len(chain)]
-                    # With the cache off, only hits that should not happen are checked, so no key is evicted.
-                    if self._is_on:
-                        self._key_by_block[block] = key
+                for number, table in enumerate(residency.lease.tables):
+                    if (block := table[len(chain)]) is not None and (number, key) not in self._block_by_key:
+                        self._block_by_key[number, key] = block
+                        # With the cache off, only hits that should not happen are checked, so keys stay.
+                        if self._is_on:
+                            self._key_by_block[block] = number, key
                 chain.append(key)
 
-    def reuse(self, blocks: Iterable[int]) -> None:
+    def reuse(self, blocks: Iterable[int | None]) -> None:
         for block in blocks:
-            if (key := self._key_by_block.pop(block, None)) is not None:
+            if block is not None and (key := self._key_by_block.pop(block, None)) is not None:
                 del self._block_by_key[key]
 
     def leave(self, residency: Residency) -> None:
@@ -70,6 +72,15 @@ class ShadowCache:
         self._key_by_block.clear()
         self._stale.update(self._chains)
         self._stale_swaps.update(swapped)
+
+    def _can_start_after(self, keys: Sequence[int]) -> bool:
+        """Whether each table has a block for every position that the next token looks at."""
+        stop = len(keys) * self._size
+        for number, span in enumerate(self._spans):
+            start = 0 if span == "all" else max(stop - 1 if span == "state" else stop + 1 - span, 0)
+            if not all((number, key) in self._block_by_key for key in reversed(keys[start // self._size :])):
+                return False
+        return True
 
     def _keys(self, residency: Residency, known: list[int], token_ids: Sequence[int]) -> Iterator[int]:
         """The keys of the full blocks that follow the `known` ones, among these tokens."""

@@ -88,12 +88,15 @@ def _examine(model: str, options: creche.Options) -> Iterator[tuple[str, str]]:
         yield "  KV", "none, since an encoder keeps nothing between steps"
         yield "Tokens that fit", f"{sizing.max_length(num_blocks):,} in a request"
         return
-    per_token = f"{sizing.block_bytes / options.block_size / 1024:.1f} KiB a token"
-    yield "  KV", f"up to {num_blocks * sizing.block_bytes / GIB:.2f} GiB, {sizing.kv_dtype}, {per_token}"
-    yield (
-        "Tokens that fit",
-        f"{num_blocks * options.block_size:,}, and {sizing.max_length(num_blocks):,} in a request",
-    )
+    paging, longest = sizing.paging, sizing.max_length(num_blocks)
+    kv = f"up to {num_blocks * sizing.block_bytes / GIB:.2f} GiB, {sizing.kv_dtype}"
+    if paging.forgets:
+        each = paging.most_blocks(longest) * sizing.block_bytes / GIB
+        yield "  KV", f"{kv}, {each:.2f} GiB for the longest request, in blocks of {paging.block_size} tokens"
+        yield "Tokens that fit", sizing.describe_room(num_blocks)
+    else:
+        yield "  KV", f"{kv}, {sizing.block_bytes / paging.block_size / 1024:.1f} KiB a token"
+        yield "Tokens that fit", f"{num_blocks * paging.block_size:,}, and {longest:,} in a request"
 
 
 def _adapters(checkpoint: Checkpoint, options: creche.Options) -> Iterator[tuple[str, str]]:

@@ -36,7 +36,8 @@ class PoolMachine(RuleBasedStateMachine):
             return
         num_evicted = max(num_new - self.pool.counts().free, 0)
         lease = Lease(self.pool)
-        lease.extend(num_new, shared=hits)
+        lease.begin([0], [hits])
+        lease.extend([len(hits) + num_new])
         new = set(lease.blocks[len(hits) :])
         assert len(new) == num_new and not new & unavailable
         self.idle = [block for block in self.idle if block not in hits]
@@ -76,7 +77,7 @@ class PoolMachine(RuleBasedStateMachine):
             lease.close()
         else:
             lease.give_back()
-        assert lease.blocks == (blocks if lease in self.holders else ())
+        assert lease.blocks == (blocks if lease in self.holders else [])
         assert self.pool.num_available == forecast.num_available
         self.idle += [block for block in reversed(blocks) if block in self.keys and block not in self.held()]
 

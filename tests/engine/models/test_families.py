@@ -24,7 +24,7 @@ from support.checkpoints import (
     save_tiny,
     score,
 )
-from support.simulated import gather, settled
+from support.simulated import gather, settled, until
 
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 500.0}
 LLAMA3 = STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -79,12 +79,21 @@ async def in_a_crowd(folder, **options):
     prompts = [TOKENS[:100] + TOKENS[100 + 50 * i : 150 + 50 * i] for i in range(3)]
     scoring = creche.Sampling(max_tokens=1, logprobs=0, prompt_logprobs=0)
     options = {"num_gpu_blocks_override": 28, "max_num_batched_tokens": 37, "dtype": "float32"} | options
-    async with creche.open_engine(folder, **options) as engine:
+    seen = []
+
+    async def cut_in():
+        """Windows and states do not grow, so only an urgent request is sure to preempt."""
+        await until(lambda: sum(e.num_tokens for e in seen if isinstance(e, events.Generated)) > 100)
+        await engine.pause("keep")
+        async with engine.stream([1], creche.Sampling(max_tokens=1), priority=-1) as urgent:
+            engine.resume()
+            await urgent.result()
+
+    async with creche.open_engine(folder, max_num_seqs=3, scheduling_policy="priority", **options) as engine:
         alone = [await engine.generate(p, SAMPLING, cache_salt=str(i)) for i, p in enumerate(prompts)]
         scored = await engine.generate(prompts[0], scoring)
-        seen = []
         with engine.observe(seen.append):
-            crowded = await gather(*(partial(engine.generate, prompt, SAMPLING) for prompt in prompts))
+            *crowded, _ = await gather(*(partial(engine.generate, p, SAMPLING) for p in prompts), cut_in)
         await settled(engine)
     assert any(isinstance(event, events.Preempted) for event in seen)
     assert any(isinstance(event, events.Admitted) and event.num_cached_tokens for event in seen)

@@ -13,6 +13,7 @@ import torch
 import creche
 from creche.engine.machine import resources
 from creche.engine.machine.sizing import GIB, size_pool
+from creche.engine.memory.paging import Paging
 from creche.engine.worker.runner import Runner
 from support.checkpoints import (
     edit_config,
@@ -157,7 +158,9 @@ def test_dtype_sets_the_types_of_weights_and_kv(tmp_path, dtype, weights, kv):
 
 def test_the_pool_takes_half_of_what_is_left_and_no_more_than_could_be_used():
     def size(available_gib, **options):
-        return size_pool(creche.Options(**options), 1600, int(available_gib * GIB), GIB, 2**20)
+        return size_pool(
+            creche.Options(**options), 1600, Paging(16, 2048), int(available_gib * GIB), GIB, 2**20
+        )
 
     assert size(3.5) == 1024
     assert size(3.5, preemption_mode="swap", swap_space=1) == 512

@@ -12,12 +12,14 @@ from creche.cli import main
 from creche.engine.control.entrance import Entrance
 from creche.engine.device.protocol import Recipe
 from creche.engine.memory.lease import Lease
+from creche.engine.memory.paging import Paging
 from creche.engine.memory.pool import BlockPool
 from creche.engine.memory.prefix import PrefixKeys
 from creche.engine.requests.life import Life
 from creche.engine.requests.register import Register
 from creche.engine.requests.transcript import Transcript
 from creche.engine.scheduling.adapters import AdapterSlots
+from creche.engine.scheduling.batching import Batcher
 from creche.engine.scheduling.in_flight import InFlight
 from creche.engine.scheduling.input import Input
 from creche.engine.scheduling.planner import Planner
@@ -57,6 +59,14 @@ def has_rivals(scenario):
     return len({c.tenant for c in scenario.clients}) > 1 and not any(c.priority for c in scenario.clients)
 
 
+def has_window(scenario):
+    return any(isinstance(span, int) for span in scenario.hardware.get("spans", ()))
+
+
+def has_state(scenario):
+    return "state" in scenario.hardware.get("spans", ())
+
+
 def bug(owner, method, *rules, needs=lambda scenario: True, likely=0):
     """The function takes the real method and then its arguments. It must break one of the rules.
 
@@ -86,7 +96,7 @@ def plant(monkeypatch, name):
 def a_block_freed_under_a_running_step(real, self):
     for block in self.blocks:
         self._pool.release(block)
-    self.blocks, self.closed = (), True
+    self.tables, self.length, self.closed = [], 0, True
 
 
 @bug(Planner, "leave", "not conserved", "leaked")
@@ -108,7 +118,7 @@ def a_block_published_before_its_step_succeeds(real, self):
     planned, size = real(self), self._options.block_size
     for r in self.roster.residents:
         for index in range(min(r.planned, r.prefill_stop) // size if r.keys else 0):
-            self.pool.publish(r.lease.blocks[index], r.keys[index])
+            self.pool.publish(r.lease.tables[0][index], r.keys.in_table(0, index))
     return planned
 
 
@@ -140,6 +150,38 @@ def a_swap_space_kept_across_a_restart(real, self):
 def kept_positions_that_were_never_confirmed(real, self):
     self.computed = max(self.computed, min(self.planned, self.prefill_stop - 1))
     real(self)
+
+
+@bug(Paging, "first_kept", "solo answer", needs=has_window)
+def a_window_given_back_a_block_too_soon(real, self, computed):
+    return self.first_needed(computed + 1)
+
+
+@bug(Lease, "trim", "kept its old blocks", needs=has_window)
+def a_window_that_gives_nothing_back(real, self, firsts):
+    pass
+
+
+@bug(PrefixKeys, "in_table", "solo answer", needs=has_state)
+def tables_that_share_their_keys(real, self, table, index):
+    return self[index]
+
+
+@bug(Paging, "resumable", "solo answer", needs=has_state)
+def a_state_swapped_out_from_under_a_later_step(real, self, position):
+    return position
+
+
+@bug(Planner, "_keep_confirmed", "solo answer", needs=has_state)
+def a_state_kept_across_a_restart(real, self):
+    paging, self.paging = self.paging, attrs.evolve(self.paging, spans=("all",))
+    real(self)
+    self.paging = paging
+
+
+@bug(Batcher, "_furthest", "solo answer", needs=lambda scenario: has_state(scenario) and scenario.seed % 6 == 5)
+def a_long_row_that_a_state_must_compute_again(real, self, residency):
+    return min(residency.prefill_stop - residency.awaits_mask, residency.lease.length * self._paging.block_size)
 
 
 @bug(Triage, "device_failed", "thrown away")
@@ -276,7 +318,7 @@ def a_verdict_that_crosses_salts(real, self, as_array):
 
 @bug(Residency, "next_row", "solo answer")
 def a_block_that_is_sent_to_the_device_twice(real, self, *row):
-    self.num_sent_blocks -= self.num_sent_blocks == 2 < len(self.lease.blocks)
+    self.num_sent_blocks -= self.num_sent_blocks == 2 < self.lease.length
     return real(self, *row)
 
 

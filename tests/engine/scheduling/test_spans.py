@@ -1,0 +1,83 @@
+"""Models whose layers remember a window or a recurrent state, on the simulated device."""
+
+from functools import partial
+
+import pytest
+
+from creche import Sampling, events
+from creche.fuzz import Faults, SimulatedHardware, open_simulated_engine
+from support.simulated import gather, settled, solo, until
+
+PROMPT = [97 + i * i % 26 for i in range(1000)]
+SAMPLING = Sampling(max_tokens=200, seed=1, ignore_eos=True)
+SPANS = [(40,), ("all", 40, 40), ("all", "state", "state")]
+
+
+def open_engine(spans, num_blocks=256, **options):
+    hardware = SimulatedHardware(num_blocks=num_blocks, tokens_per_tick=64, spans=spans)
+    return open_simulated_engine(hardware, max_num_batched_tokens=64, **options)
+
+
+async def test_a_long_request_holds_only_the_last_blocks_of_its_windows(autojump_clock):
+    held = []
+    async with open_engine(("all", *[40] * 5)) as engine:
+        with engine.observe(lambda event: held.append(engine.status().blocks.held), only=(events.Stepped,)):
+            result = await engine.generate(PROMPT, SAMPLING)
+        await settled(engine)
+    assert result.token_ids == solo(PROMPT, SAMPLING)
+    # 75 blocks of full attention. Each window has 3 behind an edge, the one after it and a step's 4.
+    assert 75 < max(held) <= 75 + 5 * 8
+
+
+async def test_a_request_may_be_longer_than_a_pool_that_only_holds_windows(autojump_clock):
+    async with open_engine((40,), num_blocks=8) as engine:
+        assert (await engine.generate(PROMPT, SAMPLING)).token_ids == solo(PROMPT, SAMPLING)
+    async with open_engine((40,), num_blocks=7) as engine:
+        assert engine.max_model_len == 7 * 16
+
+
+@pytest.mark.parametrize("spans", SPANS)
+async def test_a_prefix_is_found_in_the_cache_after_its_first_request_has_passed_it(autojump_clock, spans):
+    async with open_engine(spans) as engine:
+        await engine.generate(PROMPT, SAMPLING)
+        result = await engine.generate(branch := [*PROMPT[:500], 0], SAMPLING)
+    assert (result.usage.cached_tokens, result.token_ids) == (496, solo(branch, SAMPLING))
+
+
+@pytest.mark.parametrize("spans", SPANS)
+async def test_siblings_compute_their_prompt_once_with_the_cache_off(autojump_clock, spans):
+    seen = []
+    async with open_engine(spans, enable_prefix_caching=False) as engine:
+        with engine.observe(seen.append, only=(events.Admitted,)):
+            await engine.generate(PROMPT[:992], Sampling(max_tokens=20, n=3, ignore_eos=True))
+    assert [event.num_cached_tokens for event in seen] == [0, 976, 976]
+
+
+@pytest.mark.parametrize("spans", SPANS)
+async def test_a_preempted_request_is_restored_from_the_swap_space(autojump_clock, spans):
+    options = {"max_num_seqs": 1, "scheduling_policy": "priority", "enable_prefix_caching": False}
+    seen = []
+
+    async def interrupt():
+        await until(lambda: sum(isinstance(event, events.Generated) for event in seen) > 30)
+        return await engine.generate("urgent", SAMPLING, priority=-1)
+
+    async with open_engine(spans, preemption_mode="swap", **options) as engine:
+        with engine.observe(seen.append):
+            result, _ = await gather(partial(engine.generate, PROMPT, SAMPLING), interrupt)
+    assert result.token_ids == solo(PROMPT, SAMPLING)
+    assert [event for event in seen if isinstance(event, events.Admitted)][-1].num_restored_tokens >= 1024
+
+
+async def test_a_recurrent_state_goes_back_only_to_its_last_snapshot_after_a_restart(autojump_clock):
+    faults, seen = Faults(), []
+
+    async def kill():
+        await until(lambda: sum(isinstance(event, events.Generated) for event in seen) > 30)
+        faults.kill_worker()
+
+    async with open_engine(("all", "state"), wrap=faults) as engine:
+        with engine.observe(seen.append):
+            result, _ = await gather(partial(engine.generate, PROMPT, SAMPLING), kill)
+    assert result.token_ids == solo(PROMPT, SAMPLING)
+    assert [event.num_cached_tokens for event in seen if isinstance(event, events.Admitted)] == [0, 1024]
