@@ -78,7 +78,7 @@ def _by_block(
         own = pool[:, offset : offset + spec.block_bytes(block_size)].view(getattr(torch, spec.dtype))
         shape = list(spec.shape(1, block_size))
         del shape[_block_axis(spec)]
-        layers.append(own.unflatten(1, shape).movedim(0, _block_axis(spec)))
+        layers.append(own.view(num_blocks, *shape).movedim(0, _block_axis(spec)))
     return [pool], layers
 
 

@@ -60,7 +60,8 @@ class PagedStore:
         return [-1] * self._block_size if block is None else self._pool[block]
 
     def _read(self, table: Sequence[int | None], start: int, stop: int) -> list[Any]:
-        cells, first = [], start - start % self._block_size
+        cells: list[Any] = []
+        first = start - start % self._block_size
         for block in table[first // self._block_size : -(-stop // self._block_size)]:
             cells += [-1] * self._block_size if block is None else self._pool[block]
         return cells[start - first : stop - first]

@@ -3,9 +3,11 @@
 from functools import partial
 
 import pytest
+import trio
 
-from creche import Sampling, events
+from creche import Sampling, Structured, events
 from creche.fuzz import Faults, SimulatedHardware, open_simulated_engine
+from creche.fuzz.simulator.device import TICK_S
 from support.simulated import gather, settled, solo, until
 
 PROMPT = [97 + i * i % 26 for i in range(1000)]
@@ -81,3 +83,31 @@ async def test_a_recurrent_state_goes_back_only_to_its_last_snapshot_after_a_res
             result, _ = await gather(partial(engine.generate, PROMPT, SAMPLING), kill)
     assert result.token_ids == solo(PROMPT, SAMPLING)
     assert [event.num_cached_tokens for event in seen if isinstance(event, events.Admitted)] == [0, 1024]
+
+
+async def test_a_state_is_swapped_out_at_a_snapshot_since_the_running_step_overwrites_the_rest(autojump_clock):
+    hardware, seen = SimulatedHardware(spans=("all", "state"), step_ticks=8), []
+    options = {"max_num_seqs": 1, "scheduling_policy": "priority", "enable_prefix_caching": False}
+
+    async def interrupt():
+        await until(lambda: sum(isinstance(event, events.Stepped) for event in seen) == 3)
+        await trio.sleep(2 * TICK_S)
+        await engine.generate("urgent", SAMPLING, priority=-1)
+
+    async with open_simulated_engine(
+        hardware, max_num_batched_tokens=7, preemption_mode="swap", **options
+    ) as engine:
+        with engine.observe(seen.append):
+            result, _ = await gather(partial(engine.generate, PROMPT[:60], SAMPLING), interrupt)
+    assert result.token_ids == solo(PROMPT[:60], SAMPLING)
+    assert [event for event in seen if isinstance(event, events.Admitted)][-1].num_restored_tokens == 16
+
+
+async def test_a_state_survives_a_row_that_is_computed_again_because_its_mask_was_late(autojump_clock):
+    sampling = Sampling(max_tokens=20, seed=1, structured=Structured(regex="[a-z]{20}"))
+    answers = []
+    for late_masks in 0, 1:
+        hardware = SimulatedHardware(spans=("all", "state"), overlaps=True, late_masks=late_masks)
+        async with open_simulated_engine(hardware, max_num_batched_tokens=7) as engine:
+            answers.append([(await engine.generate(PROMPT[n : 2 * n], sampling)).text for n in range(40, 47)])
+    assert answers[0] == answers[1]

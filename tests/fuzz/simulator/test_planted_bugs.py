@@ -19,7 +19,6 @@ from creche.engine.requests.life import Life
 from creche.engine.requests.register import Register
 from creche.engine.requests.transcript import Transcript
 from creche.engine.scheduling.adapters import AdapterSlots
-from creche.engine.scheduling.batching import Batcher
 from creche.engine.scheduling.in_flight import InFlight
 from creche.engine.scheduling.input import Input
 from creche.engine.scheduling.planner import Planner
@@ -152,36 +151,26 @@ def kept_positions_that_were_never_confirmed(real, self):
     real(self)
 
 
-@bug(Paging, "first_kept", "solo answer", needs=has_window)
+@bug(Paging, "first_kept", "solo answer", needs=has_window, likely=185)
 def a_window_given_back_a_block_too_soon(real, self, computed):
     return self.first_needed(computed + 1)
 
 
-@bug(Lease, "trim", "kept its old blocks", needs=has_window)
+@bug(Lease, "trim", "kept its old blocks", needs=has_window, likely=130)
 def a_window_that_gives_nothing_back(real, self, firsts):
     pass
 
 
-@bug(PrefixKeys, "in_table", "solo answer", needs=has_state)
+@bug(PrefixKeys, "in_table", "solo answer", needs=has_state, likely=32)
 def tables_that_share_their_keys(real, self, table, index):
     return self[index]
 
 
-@bug(Paging, "resumable", "solo answer", needs=has_state)
-def a_state_swapped_out_from_under_a_later_step(real, self, position):
-    return position
-
-
-@bug(Planner, "_keep_confirmed", "solo answer", needs=has_state)
+@bug(Planner, "_keep_confirmed", "solo answer", needs=has_state, likely=21)
 def a_state_kept_across_a_restart(real, self):
     paging, self.paging = self.paging, attrs.evolve(self.paging, spans=("all",))
     real(self)
     self.paging = paging
-
-
-@bug(Batcher, "_furthest", "solo answer", needs=lambda scenario: has_state(scenario) and scenario.seed % 6 == 5)
-def a_long_row_that_a_state_must_compute_again(real, self, residency):
-    return min(residency.prefill_stop - residency.awaits_mask, residency.lease.length * self._paging.block_size)
 
 
 @bug(Triage, "device_failed", "thrown away")
