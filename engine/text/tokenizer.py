@@ -85,6 +85,7 @@ class HubTokenizer:
         self._byte_level, self._byte_fallback = b'"ByteLevel"' in decoder, b'"ByteFallback"' in decoder
         self._anchor = self.encode("a", add_special_tokens=False)
         self._bytes: dict[int, bytes] = {}
+        self._frames: dict[int, Frame] = {}
         self._reserved = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
         # Some templates for models that see images read a content only as a list of parts.
         self._needs_parts = not self._shows(PROBE) and self._shows(_as_parts(PROBE))
@@ -113,18 +114,9 @@ class HubTokenizer:
         return list(encoding.ids)
 
     def frame(self, num_texts: int) -> Frame:
-        probe = self._backend.encode(*["a"] * num_texts)
-        ids, in_texts = (
-            tuple(probe.ids),
-            [at for at, is_added in enumerate(probe.special_tokens_mask) if not is_added],
-        )
-        between = [at for at in range(in_texts[0], in_texts[-1]) if at not in in_texts]
-        return Frame(
-            before=ids[: in_texts[0]],
-            between=tuple(ids[at] for at in between),
-            after=ids[in_texts[-1] + 1 :],
-            num_between_in_first=sum(probe.type_ids[at] == 0 for at in between),
-        )
+        if (known := self._frames.get(num_texts)) is None:
+            known = self._frames[num_texts] = self._find_frame(num_texts)
+        return known
 
     def decode(self, token_ids: Sequence[int]) -> str:
         (text,) = self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)
@@ -172,6 +164,19 @@ class HubTokenizer:
             return PROBE in self._tokenizer.apply_chat_template(chat, tokenize=False)
         except Exception:  # there is no template, or it refuses
             return False
+
+    def _find_frame(self, num_texts: int) -> Frame:
+        """Encode a sample, and see where the tokenizer has added tokens of its own."""
+        sample = self._backend.encode(*["a"] * num_texts)
+        ids = tuple(sample.ids)
+        in_texts = [at for at, is_added in enumerate(sample.special_tokens_mask) if not is_added]
+        between = [at for at in range(in_texts[0], in_texts[-1]) if at not in in_texts]
+        return Frame(
+            before=ids[: in_texts[0]],
+            between=tuple(ids[at] for at in between),
+            after=ids[in_texts[-1] + 1 :],
+            num_between_in_first=sum(sample.type_ids[at] == 0 for at in between),
+        )
 
     def _find_bytes(self, token_id: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token_id)
