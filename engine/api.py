@@ -5,7 +5,7 @@ import random
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from functools import partial
-from typing import Literal, Unpack
+from typing import Unpack
 
 from creche.engine import vectors
 from creche.engine.chats import turns
@@ -13,16 +13,14 @@ from creche.engine.chats.results import ChatResult
 from creche.engine.chats.stream import ChatStream
 from creche.engine.chats.turns import ChatKeywords, Chats
 from creche.engine.control.adapters import Adapters
-from creche.engine.control.entrance import Entrance
+from creche.engine.control.entrance import Entrance, PauseMode
 from creche.engine.control.fingerprint import Fingerprints
 from creche.engine.control.starter import Starter
 from creche.engine.control.updates import StageWeights, Updater
 from creche.engine.door.door import Door
 from creche.engine.door.intake import CheckGrammar, Intake
 from creche.engine.door.offload import Offload
-from creche.engine.errors import (
-    InvalidRequestError,
-)
+from creche.engine.errors import InvalidRequestError
 from creche.engine.events import Event, Observer
 from creche.engine.memory.pool import BlockCounts
 from creche.engine.options import Options
@@ -127,13 +125,16 @@ class Engine:
 
     @property
     def template_shows_tools(self) -> bool:
-        """If not, the engine describes a chat's tools itself, and asks for calls in `Chat.call_spelling`."""
+        """Whether the chat template tells the model of a chat's tools.
+
+        If it does not, the engine describes them itself, and asks for calls in `Chat.call_spelling`.
+        """
         return self._door.template.shows_tools
 
     @property
     def adapters(self) -> tuple[AdapterStatus, ...]:
-        """Those that are loaded."""
-        # From a copy, since a face reads this on another thread.
+        """The adapters that are loaded."""
+        # Walk a copy, since `LLM` and `creche.aio` read this from another thread while adapters come and go.
         return tuple(describe_adapter(*item) for item in self._adapters.by_name.copy().items())
 
     @property
@@ -268,7 +269,7 @@ class Engine:
     async def pool(
         self, prompts: Prompt | Sequence[Pair], pooling: Pooling | None = None, **terms: Unpack[TermKeywords]
     ) -> Pooled:
-        """What the three methods above are made of. It also gives the usage."""
+        """A vector for each prompt, and the token usage. `embed`, `classify` and `score` all call this."""
         parsed = Terms(**terms)
 
         async def run(prompts: Sequence[object], pooling: Pooling) -> Life:
@@ -298,7 +299,7 @@ class Engine:
         for loop in self._loops:
             loop.planner.roster.reset_prefix_cache()
 
-    async def pause(self, mode: Literal["abort", "wait", "keep"] = "abort") -> None:
+    async def pause(self, mode: PauseMode = "abort") -> None:
         """Hold new requests until `resume`. Those already here are aborted, waited for, or kept where they are.
 
         Returns when the device is idle, or when a later `pause` or `resume` takes over. Timeouts still run.
@@ -313,7 +314,7 @@ class Engine:
         await self._adapters.load(name, os.fspath(path), replace=replace)
 
     def unload_adapter(self, name: str) -> None:
-        """Requests that already have the adapter finish with it."""
+        """Forget an adapter. Requests that already have it finish with it."""
         self._adapters.unload(name)
 
     async def update_weights(self, weight_dir: str | os.PathLike[str]) -> WeightsId:
@@ -381,7 +382,7 @@ class Engine:
         )
 
     def pool_map(self, max_parts: int = 512) -> tuple[BlockCounts, ...]:
-        """The state of the blocks, in order, counted in runs of equal length for each replica's pool."""
+        """A map of the KV blocks: each pool is cut into equal parts, and each part's blocks are counted."""
         if max_parts < len(self._loops):
             raise InvalidRequestError(f"max_parts must be at least {len(self._loops)}", "max_parts")
         return tuple(
@@ -398,7 +399,7 @@ class Engine:
         return self._observers.adding(observer, KINDS if only is None else tuple(only))
 
     async def wait_for_failure(self) -> Exception:
-        """Return only if the engine fails for good, with the cause. Its requests have been told by then."""
+        """Wait until the engine fails for good, and return the cause. Its requests have ended by then."""
         return await self._supervisor.wait_for_failure()
 
     def _replica(self, number: int) -> Replica:

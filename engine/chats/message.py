@@ -36,8 +36,9 @@ class Message:
 
 
 def gather(slices: Iterable[list[Piece]]) -> Sliced[Message]:
+    """Join the pieces that a `Splitter` found. A call gets its id in the message that has its name."""
     texts: defaultdict[tuple[str, int], list[str]] = defaultdict(list)  # by kind and call
-    numbers: dict[int, None] = {}  # of the calls, in order
+    numbers: dict[int, None] = {}  # the calls' numbers, as an ordered set
     for pieces in slices:
         for piece in pieces:
             texts[piece.kind, piece.call].append(piece.text)

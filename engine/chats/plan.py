@@ -30,9 +30,10 @@ def plan_chat(
     if tools.structured:
         adjusted["structured"] = tools.structured
     elif tags and model.has_channels and fields.get("structured"):
-        tags = tags[0], FINAL  # the request's grammar knows nothing of headers, so it starts after the last
+        # gpt-oss writes a header before its answer. Count that as reasoning, so the grammar starts after it.
+        tags = tags[0], FINAL
     if effort == "none":
-        adjusted["thinking_token_budget"] = 0  # for a template that has no switch
+        adjusted["thinking_token_budget"] = 0  # in case the template ignores `enable_thinking`
     adjusted |= reasoning_fields(tags)
 
     reading = attrs.evolve(
@@ -42,6 +43,7 @@ def plan_chat(
         names_its_tool=choice.mode == "named",
     )
     if not reading.is_plain_text and fields.get("skip_special_tokens", True):
+        # Special tokens may mark calls and reasoning. Keep those for the splitter, which then hides them.
         wanted = fields.get("kept_special_tokens", ())
         hidden = tuple(marker for marker in model.special if marker not in wanted)
         adjusted["kept_special_tokens"] = (*wanted, *hidden)
@@ -50,5 +52,5 @@ def plan_chat(
 
 
 def reasoning_fields(tags: tuple[str, str] | None) -> dict[str, Any]:
-    """A model that does not reason is within any budget."""
+    """The fields of `Sampling` for a model with these tags. One that does not reason ignores any budget."""
     return {"reasoning": True, "reasoning_tags": tags} if tags else {"thinking_token_budget": None}

@@ -46,9 +46,8 @@ class ChatStream:
 
     async def __anext__(self) -> ChatDelta:
         delta = await anext(self._stream)
-        with trio.CancelScope(
-            shield=True
-        ):  # a cancelled read must not lose the delta, which is of bounded size
+        # The delta has left the stream, so a cancellation here would lose it. Its size bounds the delay.
+        with trio.CancelScope(shield=True):
             read = await Pace().run(self._read(delta))
         return read  # noqa: RET504 (mypy does not know that this scope is never cancelled)
 
@@ -70,5 +69,5 @@ class ChatStream:
 
 
 def _fields(value: attrs.AttrsInstance, **changes: object) -> dict[str, Any]:
-    """As keywords of its class."""
+    """The keywords with which `value`'s class would make it again, with these changes."""
     return {field.alias: getattr(value, field.name) for field in attrs.fields(type(value))} | changes

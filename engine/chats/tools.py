@@ -14,6 +14,7 @@ from creche.engine.grammars.structured import Structured
 
 ANY_OBJECT = {"type": "object"}
 MAX_TOOLS = 512
+BAD_CHOICE = "tool_choice must be none, auto, required or one of the tools"
 Parameters = dict[str, dict[str, Any]]  # each tool's schema, by its name
 
 
@@ -48,7 +49,7 @@ def read_tool_choice(given: str | Mapping[str, Any] | None, parallel: bool) -> T
                 tool.get("function") if isinstance(tool, dict) else None for tool in tools[: MAX_TOOLS + 1]
             )
             return ToolChoice(mode, names_of(functions), parallel)
-    raise InvalidRequestError("tool_choice must be none, auto, required or one of the tools", "tool_choice")
+    raise InvalidRequestError(BAD_CHOICE, "tool_choice")
 
 
 def plan_tools(
@@ -60,15 +61,17 @@ def plan_tools(
         return ToolPlan()
     names = tuple(parameters) if choice.names is None else choice.names
     if not names or not all(name in parameters for name in names):
-        raise InvalidRequestError("tool_choice must be none, auto, required or one of the tools", "tool_choice")
+        raise InvalidRequestError(BAD_CHOICE, "tool_choice")
     parameters = {name: parameters[name] for name in names}
     reading = Reading(calls=model.calls, tools=parameters, parallel=choice.parallel)
     grammar = CallGrammar(parameters, model.token_ids, choice.parallel)
     if choice.mode == "auto":
         strict = {tool["function"]["name"] for tool in tools if tool["function"].get("strict") is True}
+        # The grammar holds only strict tools to their schemas. The others may have any arguments.
         held = {name: schema if name in strict else ANY_OBJECT for name, schema in parameters.items()}
         return _plan_auto(reading, attrs.evolve(grammar, tools=held), model, shape, bool(strict & held.keys()))
-    if model.calls and model.has_channels:  # its reasoning ends only where one of its own messages begins
+    if model.calls and model.has_channels:
+        # gpt-oss ends its reasoning only by starting a message in its own format, so it cannot use plain JSON.
         return ToolPlan(reading, grammar.in_format(model.calls, content=False))
     if choice.mode == "required":
         return ToolPlan(attrs.evolve(reading, calls="required"), grammar.required())

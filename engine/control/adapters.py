@@ -1,4 +1,4 @@
-"""The adapters that are loaded, by name. A request keeps the one that it arrived to, whatever happens here."""
+"""The adapters that are loaded, by name. A request keeps its own, even if that is replaced or unloaded."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -13,7 +13,7 @@ from creche.engine.tuning import Adapter
 log = logging.getLogger(__name__)
 
 ReadAdapter = Callable[[str], Awaitable[Adapter]]
-"""Is given a folder or a hub name. Raises `InvalidRequestError` if that will not do for this model."""
+"""Reads an adapter from a folder or a hub name. Raises `InvalidRequestError` if it does not suit the model."""
 
 MAX_ADAPTERS = 1024
 # Metrics list the names with commas between them.

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Literal
+from typing import Literal, get_args
 
 import trio
 
@@ -13,7 +13,7 @@ from creche.engine.scheduling.replicas import Replicas
 from creche.engine.tuning import WeightsId
 from creche.nursery import Gate, open_plain_nursery
 
-MAX_STALL_S = 10
+MAX_STALL_S = 10  # how long an update of the weights waits for a request whose reader has stopped
 PauseMode = Literal["abort", "wait", "keep"]
 
 
@@ -21,7 +21,7 @@ class Entrance:
     def __init__(self, weights: WeightsId, register: Register, replicas: Replicas) -> None:
         self.weights = weights
         self.is_paused = False
-        self.is_clearing = False  # see `cleared`
+        self._is_clearing = False  # an update of the weights is holding new requests; see `cleared`
         self._register = register
         self._loops = [replica.loop for replica in replicas.all]
         self._gate = Gate()
@@ -29,16 +29,16 @@ class Entrance:
 
     @property
     def holdup(self) -> str | None:
-        """What new requests wait for."""
-        return "resume" if self.is_paused else "weights" if self.is_clearing else None
+        """What new requests are waiting for, in the words of `waiting_for`, or None if they may enter."""
+        return "resume" if self.is_paused else "weights" if self._is_clearing else None
 
     async def enter(self) -> WeightsId:
-        """Returns the weights that the request will have to its end."""
+        """Wait until the request may begin. Returns the weights, which it then keeps to its end."""
         await self._gate.wait()
         return self.weights
 
     async def pause(self, mode: PauseMode) -> None:
-        if mode not in ("abort", "wait", "keep"):
+        if mode not in get_args(PauseMode):
             raise InvalidRequestError("mode must be abort, wait or keep", "mode")
         self._set_pause(paused=True, frozen=mode == "keep")
         if mode == "abort":
@@ -60,7 +60,8 @@ class Entrance:
     @asynccontextmanager
     async def cleared(self) -> AsyncIterator[None]:
         """Hold new requests, and enter the block once all that have begun have ended."""
-        self._set(is_paused=self.is_paused, is_clearing=True)
+        self._is_clearing = True
+        self._set_gate()
         try:
             async with open_plain_nursery() as nursery:
                 nursery.start_soon(self._refuse_to_wait_in_vain)
@@ -68,13 +69,14 @@ class Entrance:
                 nursery.cancel_scope.cancel()
             yield
         finally:
-            self._set(is_paused=self.is_paused, is_clearing=False)
+            self._is_clearing = False
+            self._set_gate()
 
     async def _refuse_to_wait_in_vain(self) -> None:
-        """Raises if a request that has begun is kept from ending, since every new one waits for it."""
+        """Raises if a request that has begun cannot end, since all new ones would wait for it for ever."""
         stalled_s: dict[Life, int] = {}
         while True:
-            begun = [life for life in self._register.lives if life.begun]
+            begun = self._begun()
             if begun and self._loops[0].planner.frozen:
                 raise InvalidRequestError(
                     "the pause keeps answers that need the old weights: resume, or pause with wait or abort"
@@ -88,15 +90,19 @@ class Entrance:
             await trio.sleep(1)
 
     async def _wait_for_begun(self) -> None:
-        for life in [life for life in self._register.lives if life.begun]:
+        for life in self._begun():
             await life.over.wait()
 
-    def _set(self, *, is_paused: bool, is_clearing: bool) -> None:
-        self.is_paused, self.is_clearing = is_paused, is_clearing
-        self._gate.set(is_open=not (is_paused or is_clearing))
+    def _begun(self) -> list[Life]:
+        return [life for life in self._register.lives if life.begun]
+
+    def _set_gate(self) -> None:
+        self._gate.set(is_open=self.holdup is None)
 
     def _set_pause(self, *, paused: bool, frozen: bool) -> None:
-        self._set(is_paused=paused, is_clearing=self.is_clearing)
+        """`frozen` also stops the requests that have begun. Any earlier call to `pause` stops waiting."""
+        self.is_paused = paused
+        self._set_gate()
         for loop in self._loops:
             loop.freeze(frozen)
         for scope in self._pausing:

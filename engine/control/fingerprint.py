@@ -21,10 +21,10 @@ OPTIONS = (
 class Fingerprints:
     _facts: str  # of the model apart from its weights: its config, its tokenizer and its defaults
     _options: Options
-    _arithmetic: Callable[[], Iterable[str]]  # of each replica, which may change at a restart
+    _arithmetic: Callable[[], Iterable[str]]  # gives each replica's kernels or GPU, which a restart may change
 
     def __call__(self, weights: WeightsId, adapter: Adapter | None) -> str:
-        """It shows the start of the weights' digest, so that one can see which answered."""
+        """The fingerprint starts with the weights' own digest, which tells a reader which weights answered."""
         chosen = [getattr(self._options, name) for name in OPTIONS]
         rest = _version(), self._facts, chosen, sorted(set(self._arithmetic())), adapter and adapter.digest
         return f"creche-{weights.digest[:12]}-{sha256(repr((weights.digest, rest)).encode()).hexdigest()[:12]}"

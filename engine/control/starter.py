@@ -32,7 +32,8 @@ from creche.engine.scheduling.replicas import Replicas
 from creche.engine.text.tokenizer import Tokenizer
 from creche.nursery import Brood, Supervisor, Turnstile
 
-TakeIn = Callable[[Input], Awaitable[tuple[Choice, ...]]]  # a method of `Intake`, that lacks only its `blank`
+TakeIn = Callable[[Input], Awaitable[tuple[Choice, ...]]]
+"""Takes a request through the door. It is `Intake.to_generate` or `to_pool`, with all but `blank` bound."""
 
 
 @attrs.frozen(kw_only=True)
@@ -53,6 +54,7 @@ class Starter:
 
     @asynccontextmanager
     async def living(self, take_in: TakeIn, num_choices: int, terms: Terms) -> AsyncIterator[Life]:
+        """Start a request. However the block is left, the request has ended by the time that it exits."""
         life = await self._start(take_in, num_choices, terms)
         try:
             yield life
@@ -122,7 +124,11 @@ class Starter:
             ) from cause
 
     def _cache_group(self, choices: Sequence[Choice]) -> int | None:
-        """With the cache off, a request's choices still share their prompt, in a group of their own."""
+        """Requests in one group share cached prefixes, and one in no group shares none.
+
+        With the prefix cache on, all are in group 0. With it off, a request of several choices gets a group of
+        its own, so that they still compute their prompt only once.
+        """
         if choices[0].recipe.is_whole:
             return None
         if self._options.enable_prefix_caching:

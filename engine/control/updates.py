@@ -22,7 +22,7 @@ class Staged:
     """New weights that have been checked in full, and that no device has yet."""
 
     digest: str
-    # Every device that starts after this has them. It may yet refuse, and has then changed nothing.
+    # Gives them to every device that starts from then on. If it raises `InvalidRequestError`, nothing changed.
     commit: Callable[[], None]
 
 
@@ -51,7 +51,7 @@ class Updater:
         return weights
 
     def _switch(self, folder: str, staged: Staged) -> WeightsId:
-        """This never waits, so an update that is cancelled has either happened or not."""
+        """This never waits, so a cancellation cannot leave an update half done."""
         staged.commit()
         for replica in self._replicas.all:
             replica.loop.device.recall()

@@ -17,7 +17,7 @@ from creche.engine.text.prompts import Chat, Text, explicit
 from creche.engine.text.template import Template
 from creche.engine.text.tokenizer import Tokenizer
 
-PART_CHARACTERS = 1 << 16
+PART_CHARACTERS = 1 << 16  # `_refuse_early` tokenizes this many at a time
 
 
 @attrs.frozen
@@ -95,7 +95,7 @@ class Door:
             total, asked = checks.show(num_prompt_tokens + max_tokens), checks.show(max_tokens)
             problem = f"the request needs {total} ({num_prompt_tokens} in the prompt, {asked} in max_tokens)"
             raise self.too_long(problem, "max_tokens")
-        return num_prompt_tokens + max(max_tokens, 1)  # for 0, one is sampled and the transcript drops it
+        return num_prompt_tokens + max(max_tokens, 1)  # for 0, a token is still sampled, and then dropped
 
     def length_limit(self, num_prompt_tokens: int, sampling: Sampling) -> int:
         """The length at which the prompt and its answer end, by all the limits together."""
@@ -105,7 +105,7 @@ class Door:
         return min(max_length, num_prompt_tokens + self._answer_limit(sampling))
 
     def room_needed(self, sampling: Sampling) -> int | None:
-        """For how many tokens of answer the context must have room. None takes whatever there is."""
+        """The tokens of answer for which the context must have room, or None if any room at all will do."""
         return None if sampling.clamp_max_tokens and sampling.max_tokens else sampling.max_tokens
 
     def _answer_limit(self, sampling: Sampling) -> int:
@@ -144,6 +144,7 @@ class Door:
     def _encode(self, prompt: object, param: str, kept: slice | None = None) -> Sequence[int]:
         if isinstance(prompt, Text):
             if kept and (kept.stop or -kept.start) <= self.max_model_len:
+                # The tokens that are kept lie within this many characters of their end, so skip the rest.
                 text, most = prompt.text, self.max_characters
                 prompt = attrs.evolve(prompt, text=text[:most] if kept.stop else text[-most:])
             self._check_text(prompt.text, param)

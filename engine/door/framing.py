@@ -42,7 +42,7 @@ def read_for_pooling(given: object, pooling: Pooling, door: Door) -> tuple[Seque
 
 
 def _encode(text: object, pooling: Pooling, door: Door, *, is_second: bool = False) -> Sequence[int]:
-    """The text's tokens. Of a very long one, just enough from the end that truncation keeps."""
+    """The text's tokens. A very long text is tokenized only in part, from the end that truncation keeps."""
     assert door.pooler is not None
     if not isinstance(text, str):
         raise InvalidRequestError("a query and a document must be text", PARAM)
@@ -62,11 +62,12 @@ def _encode(text: object, pooling: Pooling, door: Door, *, is_second: bool = Fal
 
 
 def _enough(door: Door) -> int:
-    """So many tokens that a word which was cut in two after them cannot change those that fit."""
+    """How many tokens of a long text to make. A word may be cut there, too far out to change those that fit."""
     return 2 * door.max_model_len + 128
 
 
 def _fit(parts: Sequence[Sequence[int]], frame: Frame, pooling: Pooling, door: Door) -> Sequence[Sequence[int]]:
+    """Cut the two texts as far as `truncate_prompt_tokens` allows. Raises if they still do not fit."""
     first, second = parts
     length = whole_length = frame.num_tokens + len(first) + len(second)
     if (asked := pooling.truncate_prompt_tokens) is not None:

@@ -31,7 +31,7 @@ Value = TypeVar("Value")
 CheckGrammar = Callable[[Source, str | None], Awaitable[Verdict]]  # given the request's cache salt
 
 BATCH_SIZE = CLASSES[0]  # small prompts share a job, up to this total size
-CHOICE_COST = 64  # in tokens, for starting a choice and sampling its first
+CHOICE_COST = 64  # starting a choice and sampling its first token is about as much work as this many tokens
 IDS_IN_A_SLICE = 1 << 15
 
 
@@ -42,11 +42,15 @@ class _Settings:
     sampling: Sampling
     recipe: Recipe
     digest: bytes
-    grammar_bytes: int  # until a choice has been charged with them
+    grammar_bytes: int  # the grammar's memory. The first choice is charged for it, and sets this to 0
 
 
 class Intake:
-    """A request's `blank` is an `Input` with no tokens, which has all else that its prompts share."""
+    """Turns what a caller sent into choices.
+
+    Its methods take a `blank`: an `Input` with the request's cache salt and adapter, and no tokens yet. Each
+    prompt's `Input` is a copy of that.
+    """
 
     def __init__(self, door: Door, offload: Offload, check_grammar: CheckGrammar) -> None:
         self._door = door
@@ -60,7 +64,7 @@ class Intake:
         self, prompts: Sequence[object], samplings: Sequence[Sampling], seed: int, blank: Input
     ) -> tuple[Choice, ...]:
         door, pace = self._door, Pace()
-        by_identity: dict[int, _Settings] = {}
+        by_identity: dict[int, _Settings] = {}  # prompts usually share one `Sampling`, so check it only once
         is_shared = all(sampling is samplings[0] for sampling in samplings)
         for index, sampling in enumerate(samplings):
             if id(sampling) not in by_identity:
@@ -143,6 +147,7 @@ class Intake:
         return read
 
     def _unpack(self, token_ids: Sequence[int]) -> Sliced[list[int]]:
+        """The door's array of ids as a list of the shared int objects."""
         unpacked: list[int] = []
         for start in range(0, len(token_ids), IDS_IN_A_SLICE):
             unpacked += map(self._ids.__getitem__, token_ids[start : start + IDS_IN_A_SLICE])
@@ -156,6 +161,7 @@ class Intake:
         settings: Sequence[_Settings],
         blank: Input,
     ) -> Sliced[tuple[Choice, ...]]:
+        """The `n` choices of each prompt. `read` has the prompts' tokens."""
         choices: list[Choice] = []
         for index, (prompt, token_ids, own) in enumerate(zip(prompts, read, settings, strict=True)):
             sampling, length = own.sampling, len(token_ids)
@@ -174,6 +180,7 @@ class Intake:
                 # A prefix shared with the choice before is a cache hit, unless prompt logprobs are wanted.
                 num_shared = length if number else _num_shared(read[index - 1] if index else (), token_ids)
                 num_new = length - num_shared if sampling.prompt_logprobs is None else length
+                # A greedy answer is the same under any seed, so a poison's fingerprint must not depend on one.
                 draws = (seed, number) if recipe.temperature else ()
                 choices.append(
                     Choice(
@@ -195,6 +202,7 @@ class Intake:
     def _readouts(
         self, read: Sequence[tuple[Sequence[int], Readout]], pooling: Pooling, blank: Input
     ) -> Sliced[tuple[Choice, ...]]:
+        """The one choice of each prompt to pool."""
         choices = []
         for index, (token_ids, readout) in enumerate(read):
             input, length = (yield from self._input(token_ids, blank)), len(token_ids)
@@ -217,7 +225,7 @@ class Intake:
 
 
 def _name(index: int, prompts: Sequence[object]) -> int | None:
-    """What errors call a prompt. One that is alone needs no name."""
+    """The index by which an error names a prompt, or None if the request has only that one."""
     return index if len(prompts) > 1 else None
 
 
@@ -232,6 +240,7 @@ def _read_each(jobs: dict[int | None, Callable[[Door], Value]], door: Door) -> l
 def _num_shared(a: Sequence[int], b: Sequence[int]) -> int:
     """The length of their common prefix."""
     length = min(len(a), len(b))
+    # `argmax` finds the first difference. The True at the end stands for one, if there is none.
     return int(np.append(np.not_equal(a[:length], b[:length]), True).argmax())
 
 

@@ -54,7 +54,8 @@ def base_recipe(
     if sampling.reasoning and (grammar is not None or sampling.thinking_token_budget is not None):
         opener, closer = map(encode, sampling.reasoning_tags)
         if grammar is not None:
-            # A grammar gives way to one token, which therefore must mean nothing but the start of reasoning.
+            # Under a grammar, the model opens its reasoning with one token that the grammar is made to allow.
+            # That token must be the whole tag or a special one, or it could also begin an invalid answer.
             opener = opener[:1] if len(opener) == 1 or any(map(tokenizer.is_special, opener[:1])) else ()
         steering = attrs.evolve(
             steering, think_open=opener, think_close=closer, think_budget=sampling.thinking_token_budget
@@ -78,6 +79,7 @@ def base_recipe(
 
 
 def for_prompt(recipe: Recipe, num_prompt_tokens: int, max_length: int, thinking: bool | None) -> Recipe:
+    """`thinking` is True if the prompt has opened the reasoning, and None if the model may still open it."""
     steering = recipe.steering
     if steering is not None:
         steering = attrs.evolve(

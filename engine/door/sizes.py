@@ -19,7 +19,7 @@ VALUE_SIZE = 16  # what each value in a chat counts for, on top of its character
 
 
 def size_of(given: object, max_characters: float) -> Sliced[int]:
-    """A longer text than `max_characters` is cut or refused before it is tokenized."""
+    """A text counts for `max_characters` at most, since a longer one is cut or refused before tokenizing."""
     prompt = explicit(given)
     if isinstance(prompt, Chat):
         return (yield from _size_of_chat(prompt))

@@ -84,6 +84,7 @@ def _waits(
 def _waits_for_each(
     method: Callable[Concatenate[Engine, Arguments], Awaitable[Answer]],
 ) -> Callable[Concatenate["LLM", Arguments], list[Answer]]:
+    """Like `_waits`, but splits the result by prompt, and says so in the signature and the docstring."""
     wait = _waits(method)
 
     @wraps(method)

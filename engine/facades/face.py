@@ -26,6 +26,8 @@ Whole = TypeVar("Whole", covariant=True)
 def _asks(
     method: Callable[Concatenate[Engine, Arguments], Value],
 ) -> Callable[Concatenate["Face", Arguments], Value]:
+    """Wrap a method of `Engine` that never waits, so that it runs on the engine's thread."""
+
     @wraps(method)
     def ask(self: "Face", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
         return self._portal.ask(partial(method, self._engine, *args, **kwargs))
@@ -80,6 +82,7 @@ class Face:
 
 @contextmanager
 def _entered_in(portal: Portal, block: AbstractContextManager[None]) -> Iterator[None]:
+    """Enter and leave `block` on the engine's thread, around a block on this one."""
     exits = ExitStack()
     portal.ask(lambda: exits.enter_context(block))
     try:
@@ -111,7 +114,7 @@ class AnyStream(Protocol[Part, Whole]):
 
 class StreamFace(Generic[Part, Whole]):
     def __init__(self, face: Face, stream: AnyStream[Part, Whole]) -> None:
-        self._face = face  # which would close its engine if nothing referred to it
+        self._face = face  # keeps an `LLM` alive, since dropping the last reference to one closes its engine
         self._stream = stream
 
     @property

@@ -31,7 +31,8 @@ class Task(Generic[Value]):
 
     def cancel(self) -> None:
         with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(lambda: self._scope.cancel())  # `hold` may replace it before then
+            # The lambda looks the scope up late, since `hold` may have replaced it by the time that this runs.
+            self._token.run_sync_soon(lambda: self._scope.cancel())
 
     async def call(self, function: Callable[[], Awaitable[Value]]) -> None:
         with self._scope:
@@ -59,6 +60,7 @@ class Task(Generic[Value]):
             self.end(error)
 
     def end(self, error: BaseException | None = None) -> None:
+        """An error goes to `value` if that is still unset. One from the clean-up after that goes to `over`."""
         if not self.value.done():
             self.value.set_exception(error or EngineStoppedError("the engine is closed"))
             error = None
@@ -70,7 +72,7 @@ class Portal:
 
     def __init__(self, opening: AbstractAsyncContextManager[Engine]) -> None:
         started: Future[trio.lowlevel.TrioToken] = Future()
-        # Python waits for other threads before it calls `atexit`, which is what ends this one.
+        # `atexit` is what ends this thread, so it is a daemon: Python waits for the others before `atexit`.
         self._thread = threading.Thread(
             target=trio.run, args=(self._serve, started), name="creche", daemon=True
         )
@@ -83,7 +85,11 @@ class Portal:
 
     @property
     def can_wait(self) -> bool:
-        """False in a fork, and on the engine's own thread, where a collection may run any object's clean-up."""
+        """Whether this thread may wait for the engine's.
+
+        A forked process may not, since it has no such thread. Nor may the engine's own thread, which gets here
+        when the garbage collector happens to run a stream's clean-up on it.
+        """
         return os.getpid() == self._pid and not self._is_own_thread
 
     def call(self, function: Callable[[], Awaitable[Value]]) -> Task[Value]:

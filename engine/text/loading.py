@@ -1,4 +1,4 @@
-"""Loading a tokenizer through transformers, and saying truly why one does not load."""
+"""Loading a tokenizer through transformers, and giving the real cause when one does not load."""
 
 import json
 from importlib.util import find_spec

@@ -15,12 +15,8 @@ ChatMessage = Mapping[str, Any]
 MAX_MESSAGES = 10_000
 # Decodes tool calls' arguments. Python parses the floats, since msgspec takes 26 µs over one such as 1e308.
 ARGUMENTS = msgspec.json.Decoder(float_hook=float)
-TEXT_KEYS = {
-    "text": "text",
-    "input_text": "text",
-    "output_text": "text",
-    "refusal": "refusal",
-}  # by part's type
+# For each type of part that a message's content may have, the key that holds its text.
+TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
 @attrs.frozen
@@ -68,7 +64,7 @@ class Pair:
 
 @attrs.frozen
 class Side:
-    """One text of a `Pair`, to be embedded by itself."""
+    """The query or the document of a `Pair`. An embedding model embeds each by itself, to compare them."""
 
     text: str
     max_tokens: int | None

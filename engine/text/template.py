@@ -55,6 +55,8 @@ class Template:
 
 
 def try_template(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> Template:
+    """Render small chats that each use one feature, and look for a marker from that feature in the result."""
+
     def shows(text: str, *messages: dict[str, Any], has_tools: bool = False) -> bool:
         chat = Chat(messages, tools=[tool] if has_tools or needs_tools else None, template_kwargs=variables)
         try:
@@ -73,7 +75,8 @@ def try_template(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> Template
     tool = {"type": "function", "function": {"name": "f", "description": "a-tool", "parameters": parameters}}
     user, assistant, system = ({"role": r, "content": f"turn-{r}"} for r in ("user", "assistant", "system"))
     needs_tools = False
-    needs_tools = not shows("turn-user", user)
+    if not shows("turn-user", user):
+        needs_tools = True  # some templates fail on any chat that has no tools, so give every trial one
     if not shows("turn-user", user):  # there is no template, or one so unusual that nothing can be learned
         return Template(variables=variables)
     return Template(

@@ -14,7 +14,7 @@ from creche.engine.errors import InvalidRequestError, StartupError, first_line
 from creche.engine.text.loading import load_pretrained
 from creche.engine.text.prompts import Chat, plain_messages
 
-PROBE = "turn-user"
+PROBE = "turn-user"  # a message's content, to look for in what a template makes of it
 
 
 @attrs.frozen
@@ -34,7 +34,7 @@ class Frame:
 class Tokenizer(Protocol):
     @property
     def digest(self) -> str:
-        """Of all that decides its tokens and its chats."""
+        """A hash of everything that decides how it tokenizes text and renders chats."""
 
     @property
     def eos_token_ids(self) -> Sequence[int]: ...
@@ -45,7 +45,8 @@ class Tokenizer(Protocol):
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 
-    def frame(self, num_texts: int) -> Frame: ...
+    def frame(self, num_texts: int) -> Frame:
+        """The special tokens around one text, or with `num_texts` of 2, around a pair."""
 
     def decode(self, token_ids: Sequence[int]) -> str: ...
 
@@ -83,9 +84,10 @@ class HubTokenizer:
         self._special = {token_id for token_id, token in self._added.items() if token.special}
         decoder = self._backend.decoder.__getstate__() if self._backend.decoder else b""
         self._byte_level, self._byte_fallback = b'"ByteLevel"' in decoder, b'"ByteFallback"' in decoder
-        self._anchor = self.encode("a", add_special_tokens=False)
+        self._anchor = self.encode("a", add_special_tokens=False)  # see `_find_bytes`
         self._bytes: dict[int, bytes] = {}
         self._frames: dict[int, Frame] = {}
+        # A template variable with one of these names would be taken as an argument of `apply_chat_template`.
         self._reserved = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
         # Some templates for models that see images read a content only as a list of parts.
         self._needs_parts = not self._shows(PROBE) and self._shows(_as_parts(PROBE))
@@ -159,6 +161,7 @@ class HubTokenizer:
         return token_id in self._special
 
     def _shows(self, content: object) -> bool:
+        """Whether the template prints `PROBE` when it is given in this form."""
         try:
             chat = [{"role": "user", "content": content}]
             return PROBE in self._tokenizer.apply_chat_template(chat, tokenize=False)

@@ -23,6 +23,7 @@ AFTER_RESULTS = "If that is enough, answer in plain sentences."
 
 
 def with_system_first(messages: list[Message]) -> list[Message]:
+    """Join all the system messages into one, at the start."""
     systems = [message for message in messages if message["role"] in SYSTEM_ROLES]
     others = [message for message in messages if message["role"] not in SYSTEM_ROLES]
     return [_joined(systems), *others] if systems else others
@@ -33,6 +34,7 @@ def with_system_from_user(messages: list[Message]) -> list[Message]:
 
 
 def with_results_from_user(messages: list[Message]) -> list[Message]:
+    """Each run of tool results becomes a turn of the user's, which ends by asking for the answer."""
     prompted: list[Message] = []
     for role, run in groupby(messages, lambda message: message["role"]):
         prompted += run
@@ -44,6 +46,7 @@ def with_results_from_user(messages: list[Message]) -> list[Message]:
 def with_tools_told(
     messages: list[Message], tools: Sequence[Mapping[str, Any]], spelling: str
 ) -> list[Message]:
+    """Describe the tools in the system message, with a sample call that is spelled as `Chat.call_spelling`."""
     example = Template(spelling).safe_substitute(name="tool_name", arguments='{"argument": "value"}')
     told = {"role": "system", "content": TOOLS_TOLD.substitute(tools=_json(tools), example=example)}
     if messages[0]["role"] in SYSTEM_ROLES:
@@ -82,7 +85,8 @@ def with_one_call_each(messages: list[Message]) -> list[Message]:
                 (message if place == 0 else {"role": "assistant", "content": ""}) | {"tool_calls": [call]}
             )
             split += results[place : place + 1]
-    return list({id(message): message for message in split}.values())  # each result only where it first stands
+    # The loop met each of those results again after its turn. Keep only the copy that follows its call.
+    return list({id(message): message for message in split}.values())
 
 
 def with_no_empty_turn(messages: list[Message]) -> list[Message]:
@@ -101,22 +105,23 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
             return message | {
                 "tool_calls": [call | {"id": short(call.get("id"))} for call in message["tool_calls"]]
             }
-        return (
-            message | {"tool_call_id": short(message.get("tool_call_id"))}
-            if message["role"] == "tool"
-            else message
-        )
+        if message["role"] == "tool":
+            return message | {"tool_call_id": short(message.get("tool_call_id"))}
+        return message
 
     return list(map(shortened, messages))
 
 
-def _as_user(messages: list[Message], frames: Mapping[str, str]) -> list[Message]:
-    """Give the user the turns of these roles, joined to the user's own beside them so that roles alternate."""
+def _as_user(messages: list[Message], formats: Mapping[str, str]) -> list[Message]:
+    """Make the turns of some roles the user's. `formats` has a format string for the content of each such role.
+
+    They are joined to any turns of the user's own beside them, since many templates need roles to alternate.
+    """
     rewritten: list[Message] = []
-    for _, run in groupby(messages, lambda message: message["role"] == "user" or message["role"] in frames):
+    for _, run in groupby(messages, lambda message: message["role"] == "user" or message["role"] in formats):
         neighbours = list(run)
-        if any(message["role"] in frames for message in neighbours):
-            texts = (frames.get(message["role"], "{}").format(message["content"]) for message in neighbours)
+        if any(message["role"] in formats for message in neighbours):
+            texts = (formats.get(message["role"], "{}").format(message["content"]) for message in neighbours)
             neighbours = [{"role": "user", "content": _paragraphs(texts)}]
         rewritten += neighbours
     return rewritten

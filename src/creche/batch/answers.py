@@ -10,7 +10,8 @@ from creche.batch.rows import Error, Response, Row, id_prefix
 from creche.http.errors import ApiError, api_error
 from creche.http.transport.encoding import encode
 
-RETRY_INTERVAL_S = 0.01  # between the retries of all lines together, so that they take little from the engine
+# Lines that found the engine full retry one at a time, this far apart, so that they take little from it.
+RETRY_INTERVAL_S = 0.01
 
 
 class Answerer:
@@ -44,7 +45,7 @@ class Answerer:
             while (reply := await self._client.post(request)).says_try_again:
                 async with self._retrying:
                     await trio.sleep(RETRY_INTERVAL_S)
-        except Exception as error:  # in the middle of a reply, where a server would close the connection
+        except Exception as error:  # the reply had begun, so the app could not turn the error into a status
             return _refusal(api_error(error))
         if reply.headers.get(b"content-type") != b"application/json":
             return _refusal(ApiError(400, "a row can hold only a reply in JSON: ask for that"))

@@ -42,21 +42,21 @@ class Input:
         self._check_format()
 
     def lines(self) -> Iterator[Line]:
-        """Those that are not empty."""
+        """The lines that are not empty. Of one that is too long, only the start is held in memory."""
         most, indices = self._max_line_bytes, count()
         with trying_to(f"read {self.path}"):
             self._file.seek(0)
             for number, text in enumerate(iter(partial(self._file.readline, most + 1), ""), start=1):
                 is_cut = len(text) > most and not text.endswith("\n")
                 while is_cut and (rest := self._file.readline(PIECE_CHARACTERS)) and not rest.endswith("\n"):
-                    pass
+                    pass  # skip the rest of the line
                 self._check_unchanged()
                 if (data := _encode(text.strip(PADDING))) or is_cut:
                     yield Line(number, next(indices), data, is_too_long=is_cut or len(data) > most)
             self._check_unchanged()
 
     def _digest(self) -> str:
-        """Of the text, so it is the same in any encoding and with any line ends."""
+        """A hash of the text, not of the bytes, so it is the same in any encoding and with any line ends."""
         digest = hashlib.sha256()
         with trying_to(f"read {self.path}"):
             while text := self._file.read(PIECE_CHARACTERS):

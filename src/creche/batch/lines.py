@@ -14,7 +14,7 @@ NULL = msgspec.Raw(b"null")
 
 
 class BadLineError(Exception):
-    """A line that no route is asked to answer."""
+    """A line that is not a request at all. It gets a row with this error, and reaches no route."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
@@ -39,7 +39,10 @@ class Line:
             raise BadLineError("invalid_json_line", f"the line must be one JSON object: {error}") from None
 
     def seed(self, run_seed: int, custom_id: msgspec.Raw) -> int:
-        """No restart changes it. The copies of a line each get their own, as do the parts of a split file."""
+        """The seed for a body that has none, which is the same in every run.
+
+        The index tells copies of a line apart, and `custom_id` the lines at one index in different files.
+        """
         digest = hashlib.sha256(f"{run_seed} {self.index} {_text(custom_id)}".encode()).digest()
         return int.from_bytes(digest[:8]) >> 1
 

@@ -64,7 +64,7 @@ class Origin:
 
 
 def model_digest(checkpoint: Checkpoint, options: creche.Options) -> str:
-    """It reads all of the weights, since a fine-tuned model may differ in nothing else."""
+    """This reads all of the weights, since a fine-tuned model may differ in nothing else."""
     small = [
         *(path for pattern in CONFIG_FILES for path in checkpoint.folder.glob(pattern)),
         *(path for pattern in TOKENIZER_FILES for path in checkpoint.tokenizer_folder.glob(pattern)),
@@ -88,7 +88,7 @@ def settings_digest(model_names: Sequence[str], options: creche.Options, server:
 
 
 def _without_defaults(value: Any) -> dict[str, Any]:
-    """So that the fields which later releases add leave a digest as it is."""
+    """The fields that are not at their defaults. So a field that a later release adds changes no digest."""
     return attrs.asdict(value, filter=lambda field, given: given != field.default)
 
 

@@ -51,7 +51,7 @@ class Output:
         return bool(self._done[number // 8] >> number % 8 & 1)
 
     def resume(self, origin: Origin) -> None:
-        """Learn which lines have rows, and drop a torn one. Refuses a file that has anything else in it."""
+        """Learn which lines have rows, and drop a half-written one. Refuses a file with anything else in it."""
         with trying_to(f"go on with {self.path}"), open(self._file.fileno(), "rb", closefd=False) as rows:
             rows.seek(0)
             for place, data in enumerate(rows, start=1):
@@ -63,10 +63,10 @@ class Output:
                     self._file.truncate(rows.tell() - len(data))
                 else:
                     self._count(self._own_row(data, place, origin))
-                    self._file.write(b"\n")  # which an editor has dropped
+                    self._file.write(b"\n")  # the row is whole, and an editor has dropped its newline
 
     def write(self, row: Row) -> None:
-        if self._failure:  # a row after a torn one would make the file unreadable
+        if self._failure:  # a row after a half-written one would make the file unreadable
             raise self._failure
         try:
             with trying_to(f"write {self.path}"):

@@ -41,12 +41,13 @@ def id_prefix(origin: Origin) -> str:
 
 
 def could_begin_row(data: bytes, origin: Origin) -> bool:
+    """Whether `data` may be a row of this origin that was cut off while it was written."""
     start = b'{"id":"%s' % id_prefix(origin).encode()
     return data.startswith(start) or start.startswith(data)
 
 
 def who_wrote(row_id: str, origin: Origin) -> str | None:
-    """None if it was a run of this origin. If not, the words for that run, to follow "the output of"."""
+    """None if a run of this origin wrote the row. Otherwise, words that can follow "the output of"."""
     if row_id.startswith(id_prefix(origin)):
         return None
     if (parts := ID.fullmatch(row_id)) is None or int(parts["version"]) != VERSION:

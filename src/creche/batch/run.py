@@ -23,7 +23,7 @@ from creche.batch.rows import Row
 from creche.http.service import Service
 from creche.nursery import first_error, open_plain_nursery
 
-LINES_IN_A_SLICE = 1024  # that are read without a checkpoint
+LINES_IN_A_SLICE = 1024  # lines that already have rows never wait, so yield to trio after this many
 
 
 class Room:
@@ -56,12 +56,13 @@ async def run_lines(
     """Raises `BatchError` if the engine fails for good, or a file does. The lines under way then get no row."""
     options = engine.options
     answerer = Answerer(Client(service), origin, options.seed or 0)
-    # For each line that runs, another waits past the door, ready to take its slot.
+    # Twice the slots, so that for each line that runs, another is tokenized and ready to take its slot.
     room = Room(min(2 * options.num_slots_in_all, options.max_num_queued_reqs), service.budget.total_bytes // 8)
 
     async def run(line: Line, doubtful: IO[bytes]) -> None:
         row = await answerer.row_for(line)
-        # A 5xx may be the first sign of a device that is failing for good, so it counts only if the run ends.
+        # A 5xx may be the first sign that the device is failing for good. So hold its row back until all the
+        # lines are done: if the run stops before that, the next one tries the line again.
         if row.response and row.response.status_code >= 500:
             doubtful.write(row.encode())
         else:
