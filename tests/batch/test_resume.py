@@ -19,7 +19,7 @@ from creche.batch.lines import Line
 from creche.batch.origin import MAY_DIFFER, Origin, model_digest, settings_digest
 from creche.batch.output import open_output
 from creche.engine.models.checkpoint import Checkpoint, find_checkpoint
-from creche.engine.models.config import GenerationConfig
+from creche.engine.models.config import GenerationConfig, ModelConfig, Rope
 from creche.fuzz import Faults
 from creche.http.options import ServerOptions
 from support.adapters import save_adapter
@@ -167,8 +167,9 @@ async def test_two_runs_cannot_share_an_output(tmp_path):
 
 
 def digest_of(folder, generation=None):
+    config = ModelConfig(49152, 576, 1536, 30, 9, 3, 64, 8192, 1e-5, True, Rope())  # only the files are hashed
     return model_digest(
-        Checkpoint(folder, folder, None, generation or GenerationConfig(), (folder / "weights",)), Options()
+        Checkpoint(folder, folder, config, generation or GenerationConfig(), (folder / "weights",)), Options()
     )
 
 
