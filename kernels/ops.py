@@ -6,7 +6,7 @@ that outlives them, so a sequence of them can be recorded once and replayed.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 import attrs
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from creche.kernels.choice import Activation, Gate
 from creche.kernels.low_rank import LowRank
 from creche.kernels.quantized import Quantized
+from creche.kernels.recurrence import DeltaShape
 
 Weight = Tensor | Quantized  # [outputs, inputs]
 
@@ -61,6 +62,14 @@ class Attention:
 
 
 CAUSAL = Attention()
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class DeltaRule:
+    shape: DeltaShape
+    taps: Tensor  # [taps, qkv]: the convolution's weights, a token's own last
+    rates: Tensor  # these two are [value heads]. A matrix decays by exp(-rate * softplus(its gate + bias))
+    biases: Tensor
 
 
 @attrs.frozen(eq=False)
@@ -182,6 +191,18 @@ class Ops(Protocol):
         Only the queries are read from `qkv`, whose lines need hold no more. A block that lies wholly before
         the window of its row's first token may hold anything.
         """
+
+    def delta_rule(
+        self, out: Tensor, qkv: Tensor, gates: Tensor, cache: Tensor, batch: Batch, rule: DeltaRule
+    ) -> None:
+        """Convolve `qkv`, write each key and value into its head's matrix, and read that with the query.
+
+        gates: fp32 [tokens, 2 * value heads]: how strongly each head writes, and then how much it forgets
+        cache: fp32 [blocks, floats], with any stride between blocks. recurrence.py says what they hold
+        """
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Literal["sigmoid", "silu"]) -> None:
+        """x *= activation(gates). gates: a view, [tokens, parts, the width of a part of a line of x, or 1]"""
 
     def attend_mutually(self, out: Tensor, qkv: Tensor, batch: Batch, head_dim: int) -> None:
         """Attention of each token over all of its row, with no cache. Every row must start at position 0.

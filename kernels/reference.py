@@ -6,15 +6,17 @@ torch's products change in their last bits with the batch, so this back end is n
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
+from typing import Literal
 
 import attrs
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from creche.kernels import reference_recurrence
 from creche.kernels.choice import Activation, Gate
 from creche.kernels.low_rank import NO_SLOT, LowRank
-from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, LayerNorm, Matrix, Weight
+from creche.kernels.ops import CAUSAL, Attention, Batch, DeltaRule, Draw, Experts, LayerNorm, Matrix, Weight
 from creche.kernels.quantized import Quantized, round_inputs
 
 ROUNDS_INPUTS = 1  # the `Matrix.format` of a weight whose product rounds its inputs
@@ -137,6 +139,14 @@ class ReferenceOps:
             keys, values = (half[blocks, :, context % block_size].float().transpose(0, 1) for half in cache)
             queries = qkv[row, : out.shape[1]].view(count, -1, head_dim).transpose(0, 1)
             out[row] = _attend(queries, keys, values, rule).transpose(0, 1).flatten(1)
+
+    def delta_rule(
+        self, out: Tensor, qkv: Tensor, gates: Tensor, cache: Tensor, batch: Batch, rule: DeltaRule
+    ) -> None:
+        reference_recurrence.delta_rule(out, qkv, gates, cache, batch, rule)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Literal["sigmoid", "silu"]) -> None:
+        x.view(*gates.shape[:2], -1).mul_(functional.silu(gates) if activation == "silu" else gates.sigmoid())
 
     def attend_mutually(self, out: Tensor, qkv: Tensor, batch: Batch, head_dim: int) -> None:
         for row in _whole_rows(batch):

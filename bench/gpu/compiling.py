@@ -31,7 +31,8 @@ from creche.engine.worker.gpu.cuda import Cuda, Interpreted
 from creche.engine.worker.gpu.driver import GpuDriver
 from creche.kernels.gpu.ops import TritonOps, score_width
 from creche.kernels.gpu.tiles import Chip
-from creche.kernels.ops import Batch, LayerNorm
+from creche.kernels.ops import Batch, DeltaRule, LayerNorm
+from creche.kernels.recurrence import DeltaShape
 from gpu.setting import apart
 
 CHIPS = {80: Chip(108, 163 << 10), 86: Chip(80, 99 << 10), 90: Chip(132, 227 << 10)}  # A100, A10G, H100
@@ -136,6 +137,20 @@ def encoder_variants(chip):
     return {launch.variant: launch for launch in launches}
 
 
+def recurrent_variants(chip, sizes):
+    """The launches that Qwen3.5-35B-A3B has and Llama lacks, in steps of these sizes."""
+    ops = recording_ops(torch.bfloat16, chip, launches := [])
+    shape = DeltaShape(num_key_heads=16, num_value_heads=32, key_dim=128, value_dim=128, num_taps=4)
+    cache, taps = (ops.empty((4, width), torch.float32) for width in (shape.num_floats, shape.qkv_size))
+    rule = DeltaRule(shape=shape, taps=taps, rates=taps[0], biases=taps[1])
+    for size in sizes:
+        ids, gates = ops.empty((size,), torch.int32), ops.empty((size, 64), torch.float32)
+        out, qkv = (ops.empty((size, width), torch.bfloat16) for width in (shape.value_size, shape.qkv_size))
+        ops.delta_rule(out, qkv, gates, cache, Batch(ids, ids, ids, ids, block_size=512), rule)
+        ops.gate(out, out[:, None], "silu")
+    return {launch.variant: launch for launch in launches}
+
+
 def compile_all(launches):
     """Yields a `Compiled` for each launch, in order. Call it before CUDA is used, since it forks."""
     global _launches  # which the forks inherit, since kernels cannot be pickled
@@ -167,7 +182,8 @@ def _compile(number):
 def compile_models(capability, chip, models):
     """Returns the compiled kernels, and the variants that a step could need and warm-up would miss."""
     pretend(capability)
-    warm, unwarmed = encoder_variants(chip), set()
+    warm = encoder_variants(chip) | recurrent_variants(chip, [2048])
+    unwarmed = recurrent_variants(chip, range(1, 40)).keys() - warm.keys()
     for model in models:
         warmed, used = variants(*model, chip)
         warm, unwarmed = warm | warmed, unwarmed | used.keys() - warmed.keys()

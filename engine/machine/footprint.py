@@ -71,10 +71,13 @@ class Footprint:
         for index in range(config.num_layers) if config.layer_input_size else ():
             yield from (_Matrix((part,), None) for part in layer_input_of(config, index))
         for layer in (layer_of(config, index, shard) for index in range(config.num_layers)):
-            yield from (_Matrix(layer.qkv, bits), _Matrix((layer.output,), bits))
+            for parts in layer.qkv, (layer.output,), *layer.gates:
+                yield _Matrix(parts, bits if parts[0].quantizable else None)
             if layer.router:
                 yield _Matrix((layer.router,), None)
-            for mlp in layer.mlps:
+            if layer.shared:
+                yield _Matrix(layer.shared[1:], None)
+            for mlp in layer.mlps + (layer.shared[:1] if layer.shared else ()):
                 yield from (_Matrix((mlp.gate, mlp.up), bits, gated=True), _Matrix((mlp.down,), bits))
 
     def _num_outputs(self, matrix: _Matrix) -> int:

@@ -1,6 +1,7 @@
 """Assembling a decoder from a checkpoint. Each matrix is packed before the next is read."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import attrs
 import torch
@@ -9,7 +10,17 @@ from torch import Tensor
 from creche.engine.errors import StartupError
 from creche.engine.models.config import LayerShape, ModelConfig, QuantFormat
 from creche.engine.models.decoder import Decoder
-from creche.engine.models.layers import Layer, LayerInput, Mlp, RmsNorm, SelfAttention, SparseMlp
+from creche.engine.models.layers import (
+    DeltaNet,
+    GatedAttention,
+    Layer,
+    LayerInput,
+    Mlp,
+    RmsNorm,
+    SelfAttention,
+    SharedExpert,
+    SparseMlp,
+)
 from creche.engine.models.layout import (
     HEAD,
     HEAD_BITS,
@@ -27,7 +38,7 @@ from creche.engine.models.rope import rotations
 from creche.engine.models.sharding import Shard, whole
 from creche.engine.models.tensors import MISMATCH, check_needless
 from creche.engine.models.weights import Weights
-from creche.kernels.ops import Attention, Experts, Matrix, Ops, Weight
+from creche.kernels.ops import Attention, DeltaRule, Experts, Matrix, Ops, Weight
 from creche.kernels.quantized import Quantized, quantize
 
 
@@ -71,21 +82,12 @@ class Assembly:
 
     def _layer(self, index: int, rotations: Tensor | None) -> Layer:
         config, layout = self.config, layer_of(self.config, index, self.shard)
-        shape, attention = self.shard.narrow(config).shapes[index], f"{layout.name}.self_attn"
-        if shape.kv_from is not None:  # a checkpoint may hold these all the same
-            self.weights.skip_all(f"{attention}.k_", f"{attention}.v_")
+        shape = config.shapes[index]
         layer = Layer(
             mixer_norm=self._norm(f"{layout.name}.input_layernorm"),
-            mixer=SelfAttention(
-                qkv=self.matrix(*layout.qkv),
-                qk_norm=self._qk_norm(attention, shape) if config.qk_norm else None,
-                output=self.matrix(layout.output),
-                rotations=rotations,
-                rule=Attention(
-                    window=config.windows[index] if config.windows else 0, scale=config.attention_scale
-                ),
-                norm_eps=config.norm_eps,
-            ),
+            mixer=self._delta_net(index, layout)
+            if shape.recurrence
+            else self._attention(index, layout, rotations),
             feed_forward_norm=self._norm(f"{layout.name}.post_attention_layernorm"),
             feed_forward=self._feed_forward(layout),
             kv_from=shape.kv_from,
@@ -99,6 +101,48 @@ class Assembly:
             mixer_output_norm=self._norm(f"{layout.name}.post_attention_layernorm"),
             feed_forward_norm=self._norm(f"{layout.name}.pre_feedforward_layernorm"),
             feed_forward_output_norm=self._norm(f"{layout.name}.post_feedforward_layernorm"),
+        )
+
+    def _attention(self, index: int, layout: LayerLayout, rotations: Tensor | None) -> SelfAttention:
+        config = self.config
+        shape, attention = self.shard.narrow(config).shapes[index], f"{layout.name}.self_attn"
+        if shape.kv_from is not None:  # a checkpoint may hold these all the same
+            self.weights.skip_all(f"{attention}.k_", f"{attention}.v_")
+        kind = partial(GatedAttention, head_dim=shape.head_dim) if shape.gates_output else SelfAttention
+        return kind(
+            qkv=self.matrix(*layout.qkv),
+            qk_norm=self._qk_norm(attention, shape) if config.qk_norm else None,
+            output=self.matrix(layout.output),
+            rotations=rotations,
+            rule=Attention(window=config.windows[index] if config.windows else 0, scale=config.attention_scale),
+            norm_eps=config.norm_eps,
+        )
+
+    def _delta_net(self, index: int, layout: LayerLayout) -> DeltaNet:
+        full, own = self.config.shapes[index].delta, self.shard.narrow(self.config).shapes[index].delta
+        assert full and own
+        name, heads, read = (
+            f"{layout.name}.linear_attn",
+            cut(self.shard.of_layer(index).heads),
+            self.weights.read,
+        )
+        taps = read(f"{name}.conv1d.weight", full.qkv_size, 1, full.num_taps)[:, 0]
+        rule = DeltaRule(
+            shape=own,
+            taps=self.ops.place(torch.cat([taps[cut(part.outputs)] for part in layout.qkv]).T.contiguous()),
+            rates=self.ops.place(read(f"{name}.A_log", full.num_value_heads).float().exp()[heads]),
+            biases=self.ops.place(read(f"{name}.dt_bias", full.num_value_heads)[heads]),
+        )
+        norm = read(f"{name}.norm.weight", own.value_dim)  # unlike the other norms, never stored less 1
+        output_gate, head_gates = (self.matrix(*parts) for parts in layout.gates)
+        return DeltaNet(
+            qkv=self.matrix(*layout.qkv),
+            output_gate=output_gate,
+            head_gates=head_gates,
+            output=self.matrix(layout.output),
+            rule=rule,
+            head_norm=self.ops.place(norm.repeat(own.num_value_heads, 1)),
+            norm_eps=self.config.norm_eps,
         )
 
     def _layer_input(self, name: str, index: int) -> LayerInput:
@@ -120,7 +164,8 @@ class Assembly:
             return mlps[0]
         gate_ups, downs = tuple(mlp.gate_up for mlp in mlps), tuple(mlp.down for mlp in mlps)
         experts = self.ops.pack_experts(Experts(gate_ups, downs, mixture.num_active, mixture.normalize))
-        return SparseMlp(self.matrix(layout.router), experts)
+        shared = layout.shared and SharedExpert(self._mlp(layout.shared[0]), self.matrix(layout.shared[1]))
+        return SparseMlp(self.matrix(layout.router), experts, shared)
 
     def _mlp(self, layout: MlpLayout) -> Mlp:
         quant_format, down = self.config.quant_format, layout.down

@@ -47,7 +47,12 @@ def cache_specs(config: ModelConfig, dtype: str) -> tuple[CacheSpec, ...]:
 
     So is that of a layer which reads another's.
     """
-    return tuple(KvSpec(0 if config.encoding else s.num_own_kv_heads, s.head_dim, dtype) for s in config.shapes)
+    return tuple(
+        StateSpec(s.delta.num_floats)
+        if s.delta
+        else KvSpec(0 if config.encoding else s.num_own_kv_heads, s.head_dim, dtype)
+        for s in config.shapes
+    )
 
 
 def fit_block_size(config: ModelConfig, block_size: int) -> int:

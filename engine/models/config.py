@@ -12,6 +12,7 @@ import msgspec
 from creche.engine.errors import StartupError, first_line
 from creche.engine.pooler import Pooler
 from creche.kernels.choice import Activation, Gate
+from creche.kernels.recurrence import DeltaShape
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Depth = Annotated[int, msgspec.Meta(gt=0, le=4096)]  # a number of layers
@@ -59,6 +60,14 @@ class Style:
     scales_layers: bool = False  # each layer ends by multiplying the residual stream by a number of its own
 
 
+@attrs.frozen
+class Recurrence:
+    """Makes a layer a gated DeltaNet. Its heads are then value heads, and its KV heads those of keys."""
+
+    value_dim: int
+    num_taps: int  # of its convolution
+
+
 @attrs.frozen(kw_only=True)
 class LayerShape:
     num_heads: int
@@ -67,6 +76,17 @@ class LayerShape:
     intermediate_size: int
     kv_from: int | None = None  # the earlier layer whose cache it reads, if it computes no keys and values
     keys_as_values: bool = False  # one projection gives both
+    gates_output: bool = False  # each query is followed by a gate on what it attends to
+    recurrence: Recurrence | None = None
+
+    @property
+    def delta(self) -> DeltaShape | None:
+        return self.recurrence and DeltaShape(
+            num_key_heads=self.num_kv_heads,
+            num_value_heads=self.num_heads,
+            key_dim=self.head_dim,
+            **attrs.asdict(self.recurrence),
+        )
 
     @property
     def num_own_kv_heads(self) -> int:
@@ -74,11 +94,28 @@ class LayerShape:
 
     @property
     def query_size(self) -> int:
-        return self.num_heads * self.head_dim
+        """The width of what the mixer gives its last matrix."""
+        return self.num_heads * (self.recurrence.value_dim if self.recurrence else self.head_dim)
 
     @property
     def qkv_size(self) -> int:
-        return self.query_size + 2 * self.num_own_kv_heads * self.head_dim
+        return self.query_size * (1 + self.gates_output) + 2 * self.num_own_kv_heads * self.head_dim
+
+    @property
+    def mixer_size(self) -> int:
+        """The mixer's weights for each unit of the residual stream."""
+        return (
+            self.qkv_size + self.query_size + (self.query_size + 2 * self.num_heads if self.recurrence else 0)
+        )
+
+    @property
+    def buffer_widths(self) -> tuple[int, int, int, int]:
+        """What it needs of `qkv`, `attended`, `gated` and `scores`. A mixer with gates borrows the last two."""
+        if self.recurrence:
+            borrowed = self.query_size, 2 * self.num_heads
+        else:
+            borrowed = (self.qkv_size - self.query_size) * self.gates_output, 0
+        return self.qkv_size, self.query_size, max(self.intermediate_size, borrowed[0]), borrowed[1]
 
 
 @attrs.frozen
@@ -88,6 +125,7 @@ class Mixture:
     size: int  # of an expert's inner layer
     normalize: bool  # whether the weights of a token's active experts are scaled to sum to 1
     layers: tuple[int, ...]  # those that have experts; the others have one MLP
+    has_shared: bool = False  # every token also takes one of the MLP's size, with a gate of its own
 
 
 @attrs.frozen
@@ -214,20 +252,19 @@ class ModelConfig:
         if self.foreign:
             return max(self.foreign.num_linear_weights - self.vocab_size * self.hidden_size, 1)
         per_unit, own_input = 2 if self.encoding else 3, 3 * self.layer_input_size
-        widths = sum(
-            s.qkv_size + s.query_size + per_unit * s.intermediate_size + own_input for s in self.shapes
-        )
+        widths = sum(s.mixer_size + per_unit * s.intermediate_size + own_input for s in self.shapes)
         if mixture := self.mixture:
-            widths += 3 * len(mixture.layers) * (mixture.num_active * mixture.size - self.intermediate_size)
+            replaced = 0 if mixture.has_shared else self.intermediate_size
+            widths += 3 * len(mixture.layers) * (mixture.num_active * mixture.size - replaced)
         return self.hidden_size * widths
 
     @property
     def activation_widths(self) -> tuple[int, ...]:
         """The widths of a step's buffers, in the order of `layers.Activations`."""
         hidden, own = self.hidden_size, self.layer_input_size
-        sizes = [(shape.qkv_size, shape.query_size, max(shape.intermediate_size, own)) for shape in self.shapes]
-        widest, scores = map(max, zip(*sizes, strict=True)), self.mixture.num_experts if self.mixture else 0
-        return hidden, hidden, *widest, scores, hidden * self.style.norms_outputs, hidden * bool(own), own, own
+        least = 0, 0, own, self.mixture.num_experts if self.mixture else 0
+        widest = map(max, zip(least, *(shape.buffer_widths for shape in self.shapes), strict=True))
+        return hidden, hidden, *widest, hidden * self.style.norms_outputs, hidden * bool(own), own, own
 
 
 @attrs.frozen

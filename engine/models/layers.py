@@ -3,13 +3,15 @@
 A norm fills `x.normed` from `x.hidden`. Each other part reads `x.normed`, and adds its output to `x.hidden`.
 """
 
+from functools import partial
+
 import attrs
 import torch
 from torch import Tensor
 
 from creche.engine.models.config import ModelConfig
 from creche.kernels.choice import Activation, Gate
-from creche.kernels.ops import Attention, Batch, Experts, LayerNorm, Matrix, Ops
+from creche.kernels.ops import Attention, Batch, DeltaRule, Experts, LayerNorm, Matrix, Ops
 
 
 @attrs.frozen(eq=False)
@@ -21,7 +23,7 @@ class Activations:
     qkv: Tensor
     attended: Tensor
     gated: Tensor
-    scores: Tensor  # a router's, for each expert
+    scores: Tensor  # a router's, for each expert; or gates that are kept in fp32
     branch: Tensor  # a part's output, where that is normed before it joins the stream
     embedded: Tensor  # these three are a `LayerInput`'s
     projected: Tensor
@@ -79,11 +81,59 @@ class SelfAttention:
         """It writes to `cache`, and attends to `seen`, which is the same unless layers share their KV."""
         qkv, attended = _narrowed(x.qkv, self.qkv.num_outputs), _narrowed(x.attended, self.output.num_inputs)
         ops.linear(qkv, x.normed, self.qkv)
+        self._attend(ops, attended, qkv, cache, seen, batch)
+        ops.add_linear(x.hidden, attended, self.output)
+
+    def _attend(
+        self, ops: Ops, attended: Tensor, qkv: Tensor, cache: Tensor, seen: Tensor, batch: Batch
+    ) -> None:
         if self.qk_norm is not None:
             ops.norm_heads(qkv, self.qk_norm, self.norm_eps)
         ops.rope_and_store(qkv, self.rotations, cache, batch)
         ops.attend(attended, qkv, seen, batch, self.rule)
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class GatedAttention(SelfAttention):
+    """Its first matrix follows each head's query with a gate on what that head attends to."""
+
+    head_dim: int
+
+    def add(self, ops: Ops, x: Activations, cache: Tensor, seen: Tensor, batch: Batch) -> None:
+        size = self.output.num_inputs
+        lines, attended = _narrowed(x.qkv, self.qkv.num_outputs), _narrowed(x.attended, size)
+        queries, gates = lines[:, : 2 * size].view(len(lines), -1, 2, self.head_dim).unbind(2)
+        qkv = _narrowed(x.gated, self.qkv.num_outputs - size)
+        ops.linear(lines, x.normed, self.qkv)
+        ops.interject(partial(qkv[:, :size].view(queries.shape).copy_, queries))
+        ops.interject(partial(qkv[:, size:].copy_, lines[:, 2 * size :]))
+        self._attend(ops, attended, qkv, cache, seen, batch)
+        ops.gate(attended, gates, "sigmoid")
         ops.add_linear(x.hidden, attended, self.output)
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class DeltaNet:
+    """A mixer whose memory of earlier tokens is a matrix of a fixed size for each head."""
+
+    qkv: Matrix
+    output_gate: Matrix
+    head_gates: Matrix  # apart from the others, since quantized checkpoints keep these few weights as floats
+    output: Matrix
+    rule: DeltaRule
+    head_norm: Tensor
+    norm_eps: float
+
+    def add(self, ops: Ops, x: Activations, cache: Tensor, seen: Tensor, batch: Batch) -> None:
+        qkv, gates = _narrowed(x.qkv, self.qkv.num_outputs), _narrowed(x.scores, self.head_gates.num_outputs)
+        recalled, passed = (_narrowed(buffer, self.output.num_inputs) for buffer in (x.attended, x.gated))
+        ops.linear(qkv, x.normed, self.qkv)
+        ops.linear(passed, x.normed, self.output_gate)
+        ops.linear(gates, x.normed, self.head_gates)
+        ops.delta_rule(recalled, qkv, gates, cache, batch, self.rule)
+        ops.norm_heads(recalled, self.head_norm, self.norm_eps)
+        ops.gate(recalled, passed[:, None], "silu")
+        ops.add_linear(x.hidden, recalled, self.output)
 
 
 @attrs.frozen(eq=False)
@@ -125,13 +175,30 @@ class Mlp:
 
 
 @attrs.frozen(eq=False)
+class SharedExpert:
+    mlp: Mlp
+    gate: Matrix  # gives one number, which weighs it
+
+    def add(self, ops: Ops, x: Activations) -> None:
+        gated, weight = _narrowed(x.gated, self.mlp.down.num_inputs), _narrowed(x.scores, 1)
+        ops.linear(weight, x.normed, self.gate)
+        ops.gated_linear(gated, x.normed, self.mlp.gate_up, self.mlp.activation)
+        ops.gate(gated, weight[:, None], "sigmoid")
+        ops.add_linear(x.hidden, gated, self.mlp.down)
+
+
+@attrs.frozen(eq=False)
 class SparseMlp:
     router: Matrix
     experts: Experts
+    shared: SharedExpert | None = None
 
     def add(self, ops: Ops, x: Activations) -> None:
-        ops.linear(x.scores, x.normed, self.router)
-        ops.add_experts(x.hidden, x.normed, x.scores, self.experts)
+        scores = _narrowed(x.scores, self.router.num_outputs)
+        ops.linear(scores, x.normed, self.router)
+        ops.add_experts(x.hidden, x.normed, scores, self.experts)
+        if self.shared:
+            self.shared.add(ops, x)
 
 
 @attrs.frozen(eq=False)
@@ -164,7 +231,7 @@ class LayerInput:
 @attrs.frozen(eq=False, kw_only=True)
 class Layer:
     mixer_norm: Norm
-    mixer: SelfAttention | MutualAttention  # the only part through which a token sees others, or has a cache
+    mixer: SelfAttention | MutualAttention | DeltaNet  # only through it does a token see others, or a cache
     feed_forward_norm: Norm
     feed_forward: Mlp | SparseMlp | PlainMlp
     mixer_output_norm: RmsNorm | None = None

@@ -9,6 +9,7 @@ from creche.engine.models.config import Dense, ModelConfig
 from creche.engine.models.families import FAMILIES
 from creche.engine.models.families.family import ExpertNames
 from creche.engine.models.sharding import Shard
+from creche.kernels.recurrence import DeltaShape
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
@@ -51,6 +52,8 @@ class LayerLayout:
     output: Projection
     mlps: tuple[MlpLayout, ...]  # one, or the experts
     router: Projection | None
+    gates: tuple[tuple[Projection, ...], ...] = ()  # a DeltaNet's two other matrices
+    shared: tuple[MlpLayout, Projection] | None = None  # the expert that every token takes, and its gate
 
 
 def cut(part: range, unit: int = 1) -> slice:
@@ -78,8 +81,9 @@ def layer_of(config: ModelConfig, index: int, shard: Shard) -> LayerLayout:
     queries, keys = shape.query_size, shape.num_kv_heads * dim
     own_queries, own_keys = (range(h.start * dim, h.stop * dim) for h in (shard.heads, shard.kv_heads))
     qkv_bias, output_bias = "qkv" in config.biases, "output" in config.biases
+    copies = 1 + shape.gates_output
     parts = (
-        ("q", queries, own_queries),
+        ("q", copies * queries, range(copies * own_queries.start, copies * own_queries.stop)),
         ("k", keys, own_keys),
         ("k" if shape.keys_as_values else "v", keys, own_keys),
     )
@@ -91,6 +95,9 @@ def layer_of(config: ModelConfig, index: int, shard: Shard) -> LayerLayout:
     if family.fused:
         qkv = tuple(_fused(f"{name}.self_attn.qkv_proj", qkv))
     output = Projection(f"{name}.self_attn.o_proj", hidden, queries, has_bias=output_bias, inputs=own_queries)
+    gates: tuple[tuple[Projection, ...], ...] = ()
+    if delta := shape.delta:
+        qkv, output, gates = _delta_net_of(f"{name}.linear_attn", delta, hidden, shard)
 
     def mlp(prefix: str, names: ExpertNames, size: int, own: range) -> MlpLayout:
         (gate, up, down), has_bias = (f"{prefix}.{n}" for n in names.gate_up_down), "mlp" in config.biases
@@ -101,14 +108,35 @@ def layer_of(config: ModelConfig, index: int, shard: Shard) -> LayerLayout:
     mixture, names = config.mixture, family.experts
     if not (mixture and names and index in mixture.layers):
         dense = mlp(f"{name}.mlp", ExpertNames(), shape.intermediate_size, shard.inner)
-        return LayerLayout(name, qkv, output, mlps=(dense,), router=None)
+        return LayerLayout(name, qkv, output, mlps=(dense,), router=None, gates=gates)
     block = f"{name}.{names.block}"
     experts = tuple(
         mlp(f"{block}.experts.{number}", names, mixture.size, shard.expert_inner)
         for number in range(mixture.num_experts)
     )
     router = Projection(f"{block}.gate", mixture.num_experts, hidden, quantizable=False)
-    return LayerLayout(name, qkv, output, mlps=experts, router=router)
+    shared = (
+        mlp(f"{block}.shared_expert", names, shape.intermediate_size, shard.inner),
+        Projection(f"{block}.shared_expert_gate", 1, hidden, quantizable=False),
+    )
+    return LayerLayout(name, qkv, output, experts, router, gates, shared if mixture.has_shared else None)
+
+
+def _delta_net_of(
+    name: str, shape: DeltaShape, hidden: int, shard: Shard
+) -> tuple[tuple[Projection, ...], Projection, tuple[tuple[Projection, ...], ...]]:
+    def by_head(part: str, num_heads: int, own: range, dim: int) -> Projection:
+        outputs = range(own.start * dim, own.stop * dim)
+        return Projection(f"{name}.in_proj_{part}", num_heads * dim, hidden, outputs=outputs)
+
+    keys = by_head("qkv", shape.num_key_heads, shard.kv_heads, shape.key_dim)
+    values = by_head("z", shape.num_value_heads, shard.heads, shape.value_dim)
+    # These are not quantized, since an error in a head's decay builds up over the context.
+    head_gates = tuple(
+        attrs.evolve(by_head(part, shape.num_value_heads, shard.heads, 1), quantizable=False) for part in "ba"
+    )
+    output = Projection(f"{name}.out_proj", hidden, shape.value_size, inputs=values.outputs)
+    return tuple(_fused(keys.name, (keys, keys, values))), output, ((values,), head_gates)
 
 
 def layer_input_of(config: ModelConfig, index: int) -> tuple[Projection, Projection, Projection, Projection]:

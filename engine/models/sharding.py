@@ -49,9 +49,10 @@ def shards_of(config: ModelConfig, size: int, bits: int | None = None) -> list[S
     if size > 1 and config.foreign:
         raise StartupError("a model on its code in transformers needs --tensor-parallel-size 1")
     expert_size = config.mixture.size if config.mixture else config.intermediate_size
-    if size > max(limit := min(config.num_heads, config.intermediate_size, expert_size), 1):
+    num_heads = min(shape.num_heads for shape in config.shapes)
+    if size > max(limit := min(num_heads, config.intermediate_size, expert_size), 1):
         raise StartupError(
-            f"--tensor-parallel-size is {size}, but this model, with {config.num_heads} attention heads, "
+            f"--tensor-parallel-size is {size}, but this model, with {num_heads} attention heads, "
             f"can be split at most {limit} ways"
         )
     unit = (config.quant_format and config.quant_format.group_size) or (GROUP_SIZE if bits else ALIGNMENT)

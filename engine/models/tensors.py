@@ -20,7 +20,7 @@ MISMATCH = "the weights do not match config.json, so check --hf-overrides or dow
 
 # A tower with what joins it to the text model, and the ways in which that model's own names then start.
 TOWER = re.compile(
-    r"(model\.)?(vision_tower|vision_model|multi_modal_projector|connector"
+    r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|connector"
     r"|audio_tower|embed_vision|embed_audio)\..*"
 )
 WRAPPED = re.compile(r"^(model\.)?(language|text)_model\.")

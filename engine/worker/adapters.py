@@ -10,7 +10,7 @@ from creche.engine.device.protocol import Fill
 from creche.engine.models.adapters import pieces
 from creche.engine.models.adapters.targets import Parts
 from creche.engine.models.decoder import AnyDecoder, Decoder
-from creche.engine.models.layers import Layer, Mlp
+from creche.engine.models.layers import DeltaNet, Layer, Mlp, SparseMlp
 from creche.engine.models.layout import Projection, cut
 from creche.engine.models.pooling.model import PoolingModel
 from creche.engine.options import Options
@@ -64,10 +64,18 @@ class AdapterStore:
     def _layer(self, layer: Layer, matrices: Sequence[Parts]) -> Layer:
         mixer, mlp, (qkv, output, *others) = layer.mixer, layer.feed_forward, matrices
         mixer = attrs.evolve(mixer, qkv=self._matrix(mixer.qkv, qkv), output=self._matrix(mixer.output, output))
+        if isinstance(mixer, DeltaNet):
+            output_gate, head_gates = map(self._matrix, (mixer.output_gate, mixer.head_gates), others)
+            mixer = attrs.evolve(mixer, output_gate=output_gate, head_gates=head_gates)
         if isinstance(mlp, Mlp):
-            gate_up = self._matrix(mlp.gate_up, others[0], outputs=mlp.units)
-            mlp = attrs.evolve(mlp, gate_up=gate_up, down=self._matrix(mlp.down, others[1], inputs=mlp.units))
+            mlp = self._mlp(mlp, *others[-2:])
+        elif isinstance(mlp, SparseMlp) and (shared := mlp.shared):
+            mlp = attrs.evolve(mlp, shared=attrs.evolve(shared, mlp=self._mlp(shared.mlp, *others[-2:])))
         return attrs.evolve(layer, mixer=mixer, feed_forward=mlp)
+
+    def _mlp(self, mlp: Mlp, gate_up: Parts, down: Parts) -> Mlp:
+        first = self._matrix(mlp.gate_up, gate_up, outputs=mlp.units)
+        return attrs.evolve(mlp, gate_up=first, down=self._matrix(mlp.down, down, inputs=mlp.units))
 
     def _matrix(
         self, matrix: Matrix, parts: Parts, inputs: Tensor | None = None, outputs: Tensor | None = None

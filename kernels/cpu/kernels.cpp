@@ -8,13 +8,14 @@
 #include "linear.h"
 #include "low_rank.h"
 #include "norm.h"
+#include "recurrence.h"
 #include "sample.h"
 #include "whole_rows.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 struct Call {
-  enum : int64_t { kEmbed, kNorm, kLinear, kRope, kAttend, kSample, kExperts, kLookup, kLayerNorm, kMutual, kPool, kAdapted, kCap } kind;
+  enum : int64_t { kEmbed, kNorm, kLinear, kRope, kAttend, kSample, kExperts, kLookup, kLayerNorm, kMutual, kPool, kAdapted, kCap, kDelta, kGating } kind;
   union {
     Embed embed;
     Norm norm;
@@ -28,6 +29,8 @@ struct Call {
     Pooling pooling;
     Adapted adapted;
     Cap cap;
+    Delta delta;
+    Gating gating;
     int64_t fields[23];
   };
 };
@@ -50,6 +53,8 @@ EXPORT void creche_run(const char* records, int64_t count) {
       case Call::kPool: pool_rows(call.pooling); break;
       case Call::kAdapted: adapted_linear(call.adapted); break;
       case Call::kCap: soft_cap(call.cap); break;
+      case Call::kDelta: delta_rule(call.delta); break;
+      case Call::kGating: apply_gates(call.gating); break;
     }
   }
 }

@@ -6,22 +6,26 @@ from array import array
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import partial
+from typing import Literal
 
 import attrs
 import torch
 from torch import Tensor
 
-from creche.kernels.choice import Activation, Gate
+from creche.kernels.choice import MAX_REWIND, Activation, Gate
 from creche.kernels.cpu.arena import Arena
 from creche.kernels.cpu.library import KEY_STRIP, load_library
 from creche.kernels.cpu.packing import DTYPES, Packer, describe
 from creche.kernels.low_rank import LowRank
-from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, LayerNorm, Matrix, Weight
+from creche.kernels.ops import CAUSAL, Attention, Batch, DeltaRule, Draw, Experts, LayerNorm, Matrix, Weight
+from creche.kernels.recurrence import L2_EPS
 
 RECORD_BYTES = 192
 
 Kind = IntEnum(
-    "Kind", "EMBED NORM LINEAR ROPE ATTEND SAMPLE EXPERTS LOOKUP LAYER_NORM MUTUAL POOL ADAPTED CAP", start=0
+    "Kind",
+    "EMBED NORM LINEAR ROPE ATTEND SAMPLE EXPERTS LOOKUP LAYER_NORM MUTUAL POOL ADAPTED CAP DELTA GATING",
+    start=0,
 )
 Finish = IntEnum("Finish", "STORE ADD GATE GELU GELU_TANH RELU TANH GELU_GATE", start=0)
 GATES = {"silu": Finish.GATE, "gelu_tanh": Finish.GELU_GATE}
@@ -136,6 +140,21 @@ class NativeOps:
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, rule: Attention = CAUSAL) -> None:
         self._call(Kind.ATTEND, out, qkv, 0, 0, *_paged(qkv, out.shape[1], cache, batch, rule))
+
+    def delta_rule(
+        self, out: Tensor, qkv: Tensor, gates: Tensor, cache: Tensor, batch: Batch, rule: DeltaRule
+    ) -> None:
+        shape, n = rule.shape, len(batch.positions)
+        assert (out.shape, qkv.shape) == ((n, shape.value_size), (n, shape.qkv_size))
+        assert gates.shape == (n, 2 * shape.num_value_heads) and cache.shape[1] == shape.num_floats
+        tensors = out, cache[0], qkv, gates, rule.taps, rule.rates, rule.biases
+        paging = batch.positions, batch.table_starts, batch.tables, n, batch.block_size, cache.stride(0)
+        self._call(Kind.DELTA, *tensors, *paging, *attrs.astuple(shape), MAX_REWIND, shape.ring_start, L2_EPS)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Literal["sigmoid", "silu"]) -> None:
+        gates = gates.expand_as(x.view(*gates.shape[:2], -1))
+        assert gates.stride(2) <= 1
+        self._call(Kind.GATING, x, gates.data_ptr(), *gates.shape, *gates.stride(), activation == "silu")
 
     def attend_mutually(self, out: Tensor, qkv: Tensor, batch: Batch, head_dim: int) -> None:
         assert qkv.shape == (len(batch.positions), 3 * out.shape[1]) and len(out) == len(qkv)

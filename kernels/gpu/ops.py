@@ -5,7 +5,7 @@ warm-up compile all that will ever run, and a recorded step can be replayed on a
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import torch
@@ -19,6 +19,7 @@ from creche.kernels.gpu import (
     packing,
     per_token,
     products,
+    recurrence,
     routing,
     sampling,
     steering,
@@ -27,7 +28,7 @@ from creche.kernels.gpu import (
 from creche.kernels.gpu.tiles import Chip, Product, Tiles, attention_tiles, padded, product_tiles, row_class
 from creche.kernels.gpu.tuned import TUNED
 from creche.kernels.low_rank import LowRank
-from creche.kernels.ops import CAUSAL, Attention, Batch, Draw, Experts, LayerNorm, Matrix, Weight
+from creche.kernels.ops import CAUSAL, Attention, Batch, DeltaRule, Draw, Experts, LayerNorm, Matrix, Weight
 
 SPLIT = 512  # the positions in each split of a context: see attention.py
 MAX_SLOTS = 4096  # for the splits of the contexts that a step spreads
@@ -184,6 +185,16 @@ class TritonOps:
             GROUP_BLOCK=tiles["GROUP_BLOCK"],
             **common | {"BD": tiles["BD"]},
         )
+
+    def delta_rule(
+        self, out: Tensor, qkv: Tensor, gates: Tensor, cache: Tensor, batch: Batch, rule: DeltaRule
+    ) -> None:
+        recurrence.delta_rule(self.launch, out, qkv, gates, cache, batch, rule)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Literal["sigmoid", "silu"]) -> None:
+        gates = gates.expand_as(x.view(*gates.shape[:2], -1))
+        grid, sizes = (len(x), cdiv(x.shape[1], ROW_BLOCK)), (x.shape[1], gates.shape[2], *gates.stride())
+        self.launch(recurrence.gate, grid, x, gates, *sizes, SILU=activation == "silu", BLOCK=ROW_BLOCK)
 
     def attend_mutually(self, out: Tensor, qkv: Tensor, batch: Batch, head_dim: int) -> None:
         tiles = attention_tiles(self.chip, 1, head_dim, self.operand_dtype.itemsize)

@@ -28,6 +28,8 @@ OTHER_TENSORS = (
     (r"lora_magnitude_vector", "DoRA"),
     (r"embed_tokens|lm_head|lora_embedding", "adapters that change the embedding or the head"),
     (r"\bexperts\b|\.(gate|router)\.", "adapters on experts or their router"),
+    (r"shared_expert_gate", "adapters on the shared expert's gate"),
+    (r"\.conv1d\.", "adapters on a DeltaNet's convolution"),
     (r"per_layer_", "adapters on a layer's own embedding"),
     (r"\.bias$", "adapters with biases"),
 )

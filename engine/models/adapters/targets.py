@@ -11,10 +11,10 @@ Parts = tuple[Projection, ...]  # those that are packed as one matrix
 
 
 def adaptable(config: ModelConfig, index: int, shard: Shard) -> list[Parts]:
-    """A layer's qkv and output, and then its gate-and-up and down, unless it has experts."""
+    """A layer's qkv and output, a DeltaNet's gates, and the two matrices of any MLP that every token takes."""
     layer = layer_of(config, index, shard)
-    mlp = layer.mlps[0]
-    return [layer.qkv, (layer.output,), *([] if layer.router else [(mlp.gate, mlp.up), (mlp.down,)])]
+    mlp = layer.shared and layer.shared[0] if layer.router else layer.mlps[0]
+    return [layer.qkv, (layer.output,), *layer.gates, *([(mlp.gate, mlp.up), (mlp.down,)] if mlp else [])]
 
 
 def all_adaptable(config: ModelConfig, shard: Shard) -> Iterator[Parts]:

@@ -24,6 +24,7 @@ from support.checkpoints import (
     save_tiny,
     score,
 )
+from support.qwen3_5 import DENSE, MOE, save_qwen3_5
 from support.simulated import gather, settled, until
 
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 500.0}
@@ -123,6 +124,15 @@ async def test_a_family_matches_transformers_and_gets_its_solo_answers_in_a_crow
     prompts, scored, alone, crowded = await in_a_crowd(served, model_impl="vllm")
     assert [result.choices for result in crowded] == [result.choices for result in alone]
     assert_matches_transformers(folder, prompts, scored, crowded)
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("family", [DENSE, MOE])
+@pytest.mark.usefixtures("preloaded")
+async def test_a_family_with_recurrent_layers_does_so_too(tmp_path, family):
+    prompts, scored, alone, crowded = await in_a_crowd(save_qwen3_5(tmp_path, family), model_impl="vllm")
+    assert [result.choices for result in crowded] == [result.choices for result in alone]
+    assert_matches_transformers(tmp_path, prompts, scored, crowded)
 
 
 @pytest.mark.parametrize(
