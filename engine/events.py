@@ -1,10 +1,21 @@
-"""What the engine tells its observers. Events are values, and hold no prompt text."""
+"""What the engine tells its observers. Events are values, and hold no prompt text.
+
+A request's id is only a label, and may repeat. Its `serial` is its own.
+"""
 
 from collections.abc import Callable
 
 import attrs
 
 MAX_DRAFT_TOKENS = 16
+
+
+@attrs.frozen
+class Arrived:
+    """A request passed the door. This comes in the task that made it, and so with that task's context."""
+
+    request_id: str
+    serial: int
 
 
 @attrs.frozen
@@ -16,6 +27,7 @@ class Admitted:
     num_cached_tokens: int
     num_restored_tokens: int  # from the swap space
     replica: int = 0
+    serial: int = 0
 
 
 @attrs.frozen
@@ -23,6 +35,17 @@ class Preempted:
     request_id: str
     swapped: bool
     replica: int = 0
+    serial: int = 0
+
+
+@attrs.frozen
+class Moved:
+    """A choice left the replica `origin`, and queued for another."""
+
+    request_id: str
+    serial: int
+    origin: int
+    replica: int
 
 
 @attrs.frozen
@@ -78,6 +101,7 @@ class Ended:
     num_preemptions: int = 0
     replica: int = 0  # the last that it queued for
     tenant: str = "default"
+    serial: int = 0
 
 
 @attrs.frozen
@@ -88,6 +112,7 @@ class DeviceFailed:
     diagnosing: bool  # the step held a suspect of an earlier failure
     replica: int = 0
     kept_kv: bool = False  # its requests go on from where they were, and its prefix cache stays
+    serials: tuple[int, ...] = ()  # of the requests that were on it or queued for it
 
 
 @attrs.frozen
@@ -106,5 +131,17 @@ class SuspectLeft:
     num_failures: int
 
 
-Event = Admitted | Preempted | Stepped | Generated | Finished | Ended | DeviceFailed | Blamed | SuspectLeft
+Event = (
+    Arrived
+    | Admitted
+    | Preempted
+    | Moved
+    | Stepped
+    | Generated
+    | Finished
+    | Ended
+    | DeviceFailed
+    | Blamed
+    | SuspectLeft
+)
 Observer = Callable[[Event], None]

@@ -181,7 +181,8 @@ async def assemble(parts: Parts, options: Options) -> AsyncIterator[Engine]:
     options = fit_options(attrs.evolve(options, **parts.overrides), parts.pooler, parts.context_length)
     async with AsyncExitStack() as outermost, open_supervisor("engine") as supervisor:
         devices = [DeviceActor(own.prepare_device, own.open_device, options) for own in parts.replicas]
-        replicas = Replicas(options)
+        observers = Observers()
+        replicas = Replicas(options, observers.emit)
 
         def named(actor: str, number: int) -> str:
             return actor if len(devices) == 1 else f"{actor} of replica {number}"
@@ -223,7 +224,6 @@ async def assemble(parts: Parts, options: Options) -> AsyncIterator[Engine]:
         )
 
         stats, requests = Stats(), Brood()
-        observers = Observers()
         observers.add(log_incident, (DeviceFailed, Blamed))
         observers.add(stats.observe, (Admitted, Stepped, Generated))
         for device, own in zip(devices, parts.replicas, strict=True):

@@ -65,6 +65,9 @@ class ServerOptions(OptionGroup):
     )
     log_format: str = option("text", checks.one_of("text", "json"), "`json` logs one object a line.")
     disable_log_requests: bool = option(False, checks.BOOLEAN, "Do not log a line when a request ends.")
+    otlp_traces_endpoint: str | None = option(
+        None, checks.text(4096), "Send a span for each request to this OpenTelemetry collector. See tracing.md."
+    )
 
     enable_auto_tool_choice: bool = option(True, checks.BOOLEAN, "Let the model choose whether to call tools.")
     tool_call_parser: str | None = option(

@@ -14,6 +14,7 @@ import creche
 from creche.http.access import is_loopback
 from creche.http.app import create_app
 from creche.http.service import Service
+from creche.http.tracing import open_tracing
 from creche.http.transport.connection import Connection
 from creche.http.transport.listener import Acceptor, listen, tls_context
 from creche.nursery import Brood, Restarts, open_plain_nursery, open_supervisor
@@ -54,7 +55,10 @@ async def serve(
 ) -> None:
     """Serve until a signal, then drain. Raises `EngineStoppedError` if the engine fails for good."""
     failures: list[Exception] = []
-    async with open_http(service) as (url, wait_for_http_failure):
+    async with (
+        open_tracing(service.options.otlp_traces_endpoint) as service.tracing,
+        open_http(service) as (url, wait_for_http_failure),
+    ):
         async with open_plain_nursery() as nursery:
 
             async def run_engine() -> None:

@@ -15,6 +15,7 @@ from creche.http.metrics.history import History
 from creche.http.metrics.prometheus import Metrics
 from creche.http.options import ServerOptions
 from creche.http.tenants import Tenants
+from creche.http.tracing import Tracing, Untraced
 from creche.http.transport.budget import Budget
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Service:
             options.max_buffered_bytes or max(DEFAULT_BUDGET_BYTES, 64 * options.max_body_bytes)
         )
         self.metrics = Metrics(self.model_name, self.budget, self.tenants.listed)
+        self.tracing: Tracing = Untraced()
         self.engine: creche.Engine | None = None
         self.draining = False
         self.on_loopback = False  # whether every listening socket has a loopback address
@@ -59,6 +61,7 @@ class Service:
             engine.observe(self.metrics.observe),
             engine.observe(self.history.observe),
             engine.observe(self._log, only=[creche.events.Ended]),
+            self.tracing.observing(engine),
         ):
             yield
 

@@ -19,7 +19,7 @@ from creche.engine.errors import (
     GenerationError,
     InvalidRequestError,
 )
-from creche.engine.events import Observer
+from creche.engine.events import Arrived, Observer
 from creche.engine.options import Options
 from creche.engine.requests.holdings import max_unread_tokens
 from creche.engine.requests.life import Life
@@ -107,6 +107,7 @@ class Starter:
             fingerprint_of=self._fingerprints,
         )
         self._register.add(life)
+        self._emit(Arrived(request.id, request.serial))
         self._requests.spawn(f"request {request.id}", partial(self._run, life))
         return life
 

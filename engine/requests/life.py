@@ -169,6 +169,7 @@ class Life:
         request = self.request
         ticket = Ticket(
             request_id=request.id,
+            serial=request.serial,
             request_scope=self.scope,
             input=attrs.evolve(choice.input, weights=self.weights),
             adapter=request.adapter,
@@ -262,4 +263,5 @@ class Life:
             num_preemptions=self.num_preemptions,
             replica=self.replica,
             tenant=self.request.tenant.name,
+            serial=self.request.serial,
         )

@@ -8,6 +8,8 @@ from hashlib import sha256
 from itertools import count
 from math import ceil
 
+import attrs
+
 from creche.engine.device.protocol import (
     Answer,
     Close,
@@ -173,7 +175,8 @@ class Planner:
             at_work = {residency.ticket: residency.extent_of(row) for residency, row in running.rows}
         at_work.update(self._deferred.values())
         failure = self.triage.device_failed(fault, list(at_work.items()))
-        self._emit(failure)
+        serials = {r.ticket.serial for r in (*self.roster.residents, *self.roster.waiting)}
+        self._emit(attrs.evolve(failure, serials=tuple(sorted(serials))))
         if failure.kept_kv:
             self._keep_confirmed()
         else:

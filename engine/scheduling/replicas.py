@@ -16,6 +16,7 @@ import trio
 
 from creche.engine.device.protocol import Recipe, RowResult
 from creche.engine.errors import InvalidRequestError
+from creche.engine.events import Moved, Observer
 from creche.engine.options import Options
 from creche.engine.scheduling.loop import StepLoop
 from creche.engine.scheduling.residency import Ticket
@@ -62,9 +63,10 @@ class Replica:
 
 
 class Replicas:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, emit: Observer) -> None:
         self.all: list[Replica] = []
         self._options = options
+        self._emit = emit
         self._numbers = count()
         self._changes: Mailbox[None] = Mailbox(capacity=0)  # used only for wake-ups
         self._latest: tuple[bytes, Replica] | None = None  # the last prompt that was placed, and where
@@ -95,6 +97,7 @@ class Replicas:
             old = self.all[ticket.replica].loop.planner
             old.swap.drop(ticket)
             old.triage.hand_over(ticket, replica.loop.planner.triage)
+            self._emit(Moved(ticket.request_id, ticket.serial, ticket.replica, replica.number))
             if has_begun and replica.arithmetic != ticket.arithmetic:
                 change = f"from {ticket.arithmetic} to {replica.arithmetic}"
                 log.warning(

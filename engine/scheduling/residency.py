@@ -34,6 +34,7 @@ class Swapped:
 @attrs.define(eq=False, kw_only=True)
 class Ticket:
     request_id: str
+    serial: int = 0  # its request's
     request_scope: Scope
     input: Input
     priority: int = 0

@@ -258,6 +258,7 @@ class Roster:
                 num_cached_tokens=num_cached,
                 num_restored_tokens=start.position - num_cached,
                 replica=self._replica,
+                serial=ticket.serial,
             )
         )
 
@@ -288,6 +289,7 @@ class Roster:
         return True
 
     def _preempt(self, victim: Residency) -> None:
-        victim.ticket.num_preemptions += 1
-        self._emit(Preempted(victim.ticket.request_id, swapped=self._swap.save(victim), replica=self._replica))
+        ticket, is_swapped = victim.ticket, self._swap.save(victim)
+        ticket.num_preemptions += 1
+        self._emit(Preempted(ticket.request_id, is_swapped, self._replica, ticket.serial))
         self.evict(victim)

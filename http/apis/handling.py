@@ -1,18 +1,21 @@
 """The steps that every route which generates takes: read the body, start its job, and stream events."""
 
 from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 import attrs
 from quart import Response, g, request
 from quart_trio.wrappers import TrioResponse
 
+import creche
 from creche.engine.formats.chat_format import ChatFormat
 from creche.http.apis.bodies import Body
 from creche.http.exchange import current_exchange
 from creche.http.jobs.generation import Generation, start
 from creche.http.jobs.job import Job
 from creche.http.service import Service
+from creche.http.tracing import Settings
 
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -45,8 +48,22 @@ async def start_job(
     with body.naming_fields():
         async with exchange.pace:
             job = attrs.evolve(make_job(service.chat_format), adapter=g.adapter)
-        with service.submitting(len(job.prompts) * job.sampling.n, tenant, "n"):
+        asked = {name: getattr(job.sampling, name) for name in ("max_tokens", "temperature", "top_p", "n")}
+        with traced(service, tenant, asked), service.submitting(len(job.prompts) * job.sampling.n, tenant, "n"):
             return await start(job, g.request_id, tenant, engine, exchange)
+
+
+def traced(service: Service, tenant: creche.Tenant, sampling: Settings) -> AbstractContextManager[None]:
+    settings = {
+        "gen_ai.request.id": g.request_id[:256],  # a longer one is about to be refused
+        "gen_ai.response.model": g.model,
+        "http.route": request.path,
+        "creche.tenant": tenant.name,
+        **{f"gen_ai.request.{name}": value for name, value in sampling.items()},
+    }
+    # A header that is repeated stands for one list.
+    headers = {name: ",".join(request.headers.getlist(name)) for name in ("traceparent", "tracestate")}
+    return service.tracing.submitting(headers, settings)
 
 
 def event_stream(events: AsyncIterator[bytes], keep_alive: bytes = b": keep-alive\n\n") -> Response:

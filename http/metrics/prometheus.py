@@ -64,7 +64,7 @@ class Metrics:
                 self._histograms[event.replica].count(event)
             case events.Ended():
                 self.tenants.count(event)
-            case events.SuspectLeft():
+            case events.Arrived() | events.SuspectLeft():
                 return
         self._replicas[event.replica].observe(event)
 

@@ -10,7 +10,7 @@ from quart_trio import QuartTrio
 
 import creche
 from creche import InvalidRequestError
-from creche.http.apis.handling import read_body
+from creche.http.apis.handling import read_body, traced
 from creche.http.apis.openapi import takes
 from creche.http.apis.pooling.bodies import (
     EmbeddingBody,
@@ -97,7 +97,7 @@ async def _pool(
         prompts, param = body.prompts()
     if not prompts:
         raise InvalidRequestError(f"{param} must not be empty", param)
-    with service.submitting(len(prompts), tenant, param):
+    with traced(service, tenant, {}), service.submitting(len(prompts), tenant, param):
         # A query is in the body once, and in the prompt of each of its documents.
         num_copies = len(prompts) if use == "score" else 1
         num_tokens = min(num_copies * exchange.upload.num_received, len(prompts) * engine.max_model_len)

@@ -48,7 +48,7 @@ MAY_DIFFER = {
     *("enable_lora", "max_lora_rank"),
     # Supervision and logs.
     *("placement_timeout", "step_timeout", "load_timeout", "max_restarts"),
-    *("use_tqdm_on_load", "disable_log_stats", "disable_log_requests", "log_format"),
+    *("use_tqdm_on_load", "disable_log_stats", "disable_log_requests", "log_format", "otlp_traces_endpoint"),
 }
 
 

@@ -29,5 +29,6 @@ def start_logging(log_format: str) -> None:
         logging.getLogger("py.warnings").addHandler(handler)
     else:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logging.getLogger("creche").addHandler(handler)
+    for name in "creche", "opentelemetry":
+        logging.getLogger(name).addHandler(handler)
     logging.getLogger("creche").setLevel(logging.INFO)

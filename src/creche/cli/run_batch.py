@@ -67,6 +67,7 @@ def _run_batch(model: str, input_path: Path, output_path: Path, values: dict[str
     from creche.cli.progress import Progress
     from creche.http.garbage import settle_collector
     from creche.http.service import Service
+    from creche.http.tracing import open_tracing
 
     options = creche.Options(**values_for(creche.Options, values))
     # No line can know the id of another's response, so storing them would only take memory.
@@ -74,7 +75,10 @@ def _run_batch(model: str, input_path: Path, output_path: Path, values: dict[str
     service = Service(model, server)
 
     async def run() -> None:
-        async with open_own_engine(model, options) as engine:
+        async with (
+            open_tracing(server.otlp_traces_endpoint) as service.tracing,
+            open_own_engine(model, options) as engine,
+        ):
             settle_collector()
             with progress.watching(engine, may_draw=server.log_format == "text") as on_row:
                 await run_lines(service, engine, source, output, origin, on_row)

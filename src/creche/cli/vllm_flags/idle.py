@@ -153,7 +153,7 @@ GROUPS = (
         switches="enable-nccl-comm-suspend sleep-mode-offload-cudagraph",
         others="sleep-mode-backend sleep-preserve-parameter-names",
     ),
-    _tuning("tracing", others="collect-detailed-traces"),
+    Group("it adds timings of vLLM's workers to traces", others="collect-detailed-traces"),
 )
 REASONS = {name: group.reason for group in GROUPS for name in group.names}
 SWITCHES = {f"--{name}" for group in GROUPS for name in group.switches.split()}

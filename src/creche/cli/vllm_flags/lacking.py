@@ -88,7 +88,6 @@ FEATURES = {
     'allowed-methods=*|["*"]',
     "ASGI middleware": "middleware",
     "logging answers": "enable-log-outputs=false",
-    "OpenTelemetry tracing": "otlp-traces-endpoint",
     "profiling": "profiler-config ray-workers-use-nsight=false",
 }
 UNSET = ("", "none", "null", "{}", "[]")  # these ask for nothing, whatever the flag
