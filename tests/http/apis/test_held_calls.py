@@ -34,6 +34,7 @@ CALLS = {  # each format's text before an answer's content, and a call with room
 
 
 @pytest.mark.parametrize("parser", CALLS)
+@pytest.mark.slow
 async def test_auto_holds_a_strict_call_to_its_schema_and_allows_a_call_beside_a_response_format(parser):
     async def answer(script, **body):
         server.script = script

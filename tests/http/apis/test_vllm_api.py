@@ -233,6 +233,7 @@ async def test_histograms_exist_from_the_start_and_add_up():
     assert metric(before, "vllm:cache_config_info", block_size="16", num_gpu_blocks="256") == 1
 
 
+@pytest.mark.slow
 async def test_statistics_are_logged_while_busy_and_not_while_idle(autojump_clock, caplog):
     caplog.set_level(logging.INFO, "creche")
     async with open_simulated_engine() as engine:

@@ -70,6 +70,7 @@ def test_a_bad_file_is_refused_by_its_line_and_no_key_is_shown(path, text, messa
     assert "secret" not in str(caught.value).replace(str(path), "")
 
 
+@pytest.mark.slow
 async def test_a_key_or_a_gateway_names_the_tenant_and_usage_is_reported_by_name(path, caplog):
     caplog.set_level(logging.INFO)
     http = {"tenants": str(path), "api_key": ("sk-gateway", "sk-other")}

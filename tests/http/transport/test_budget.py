@@ -154,6 +154,7 @@ async def test_an_enormous_number_in_any_field_is_served_or_refused(caplog):
 
 
 @pytest.mark.parametrize("ending", ["finished", "deadline", "hung up", "hung up streaming", "hung up sending"])
+@pytest.mark.slow
 async def test_what_a_request_held_is_freed_with_its_lease_and_not_at_some_later_collection(ending):
     body = {"prompt": [1000] * 100_000 + [1], "truncate_prompt_tokens": 1, "ignore_eos": True, "x": "a" * MIB}
     body |= {"max_tokens": 1 if ending == "finished" else 4000, "stream": "streaming" in ending}
@@ -180,6 +181,7 @@ async def test_what_a_request_held_is_freed_with_its_lease_and_not_at_some_later
     assert held < MIB < peak
 
 
+@pytest.mark.slow
 async def test_a_queued_request_is_not_charged_for_tokens_that_it_does_not_have_yet():
     body = {"prompt": "a" * 100, "n": 8, "max_tokens": 256, "logprobs": 20, "prompt_logprobs": 20}
     async with simulated_server() as server, AsyncExitStack() as stack:

@@ -37,12 +37,14 @@ def decode(data, slice_bytes=decoding.SLICE_BYTES, charge=lambda num_bytes: None
 @given(BODIES, st.integers(2, 40))
 @example(b'{"a": 1, "b": [2], "a": [3, [4, 5], 6], "b": {"c": 1, "d": 2, "c": [7, 8, 9]}}', 24)
 @example(b'{"a": [1, 2, 3, 4, 5, 6], "a": 7, "b": [8, 9]}', 20)
+@pytest.mark.slow
 def test_any_slices_give_what_the_whole_gives(body, slice_bytes):
     assert json.dumps(decode(body, slice_bytes)) == json.dumps(json.loads(body))
 
 
 @settings(max_examples=300)
 @given(BODIES, st.integers(2, 12), st.sampled_from([b"", *(bytes([b]) for b in b',:[]{}"\\0\xff')]), st.data())
+@pytest.mark.slow
 def test_slices_accept_a_damaged_body_only_if_the_whole_is_json(body, slice_bytes, damage, data):
     at = data.draw(st.integers(0, len(body)))
     body = body[:at] + damage + body[at + data.draw(st.sampled_from([0, 1, len(body)])) :]
@@ -79,6 +81,7 @@ def test_marks_count_towards_the_limits_only_outside_strings():
 
 
 @pytest.mark.parametrize("item", [1e308, 1000, "ab", [], {}, {"a": [1.5]}, "🦩" + "a" * 999])
+@pytest.mark.slow
 def test_the_charge_covers_the_objects_that_are_made(item):
     body, charges = json.dumps({"x": [item] * (300_000 // len(json.dumps(item)))}).encode(), []
     tracemalloc.start()
