@@ -109,7 +109,9 @@ class Ledger:
 
     def check_metrics(self, text: bytes) -> None:
         values: Counter[str] = Counter()
-        for family in text_string_to_metric_families(text.decode()):
+        # Histograms' buckets are most of the text, and parsing them would take half of a small scenario's time.
+        lines = (line for line in text.decode().splitlines() if "_bucket{" not in line)
+        for family in text_string_to_metric_families("\n".join(lines)):
             for sample in family.samples:
                 values[sample.name + sample.labels.get("outcome", "")] += math.ceil(sample.value)
         expected = Counter(
