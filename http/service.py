@@ -83,8 +83,14 @@ class Service:
         if num_choices > (most := min(tenant.room_in(self.engine.options.max_num_queued_reqs), MAX_CHOICES)):
             what = "n times the number of prompts" if param == "n" else f"the length of {param}"
             raise creche.InvalidRequestError(f"{what} is {num_choices}, and may be at most {most}", param)
-        with self.counting_refusals(tenant):
-            yield
+        try:
+            with self.counting_refusals(tenant):
+                yield
+        except creche.InvalidRequestError as error:
+            if error.param != "adapter":
+                raise
+            # It has been unloaded since `adapter_for` found it.
+            raise ApiError(404, str(error), param="model", code="model_not_found") from None
 
     @contextmanager
     def counting_refusals(self, tenant: creche.Tenant) -> Iterator[None]:

@@ -8,6 +8,7 @@ import random
 import signal
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from itertools import cycle
 from typing import Any
 
 import attrs
@@ -17,7 +18,9 @@ import trio
 from creche.engine.errors import StartupError
 from creche.fuzz.bare_request import BareRequest
 from creche.fuzz.dialects import CHAT, COMPLETIONS, ROUTES, WITH_CHOICES, ask, parts_of
+from creche.fuzz.live.adapters import NAMES, Adapters, Version
 from creche.fuzz.live.bystander import MAX_DELAY_S, Bystander, Cost, find_hogs
+from creche.fuzz.live.everything import Extras
 from creche.fuzz.live.hogs import Hog
 from creche.fuzz.live.spawn import Spawned
 from creche.fuzz.live.target import Target
@@ -27,6 +30,13 @@ GRACE_S = 60.0  # for polite requests to finish after the traffic stops, and aga
 NUM_WITNESSES = 4  # for completions, and there is one more for each other API
 KILL_INTERVAL_S = 3.5
 VITALS_INTERVAL_S = 3.0
+ADAPTER_INTERVAL_S = 1.0
+# The server's own counts of what the traffic drove it to.
+REACHED = {
+    "num_preemptions": "preemptions",
+    "spec_decode_num_accepted_tokens": "drafted tokens accepted",
+    "creche:tenant_refusals": "refusals of a tenant over its share",
+}
 WORDS = "the river king small garden found of under a winter and bright machine".split()  # noqa: SIM905
 PREAMBLE = (
     "Here is a story that was told in the village for many years, by people who had heard it as children. " * 2
@@ -58,15 +68,30 @@ class Check:
             self.first_failure = self.first_failure or failure[:300]
 
 
+@attrs.frozen
+class Witness:
+    route: str
+    body: dict[str, Any]
+    alone: dict[Version, object]  # its answer under each adapter, and under None the model's own
+
+
 class Chaos:
     def __init__(
-        self, target: Target, spawned: Spawned | None, seed: int, kill_interval_s: float = KILL_INTERVAL_S
+        self,
+        target: Target,
+        spawned: Spawned | None,
+        seed: int,
+        kill_interval_s: float = KILL_INTERVAL_S,
+        extras: Extras | None = None,
     ) -> None:
         self._kill_interval_s = kill_interval_s
         self._target = target
         self._spawned = spawned
         self._rng = random.Random(seed)
-        self._solo: list[tuple[str, dict[str, Any], object]] = []  # each witness's route, body and answer
+        self._extras = extras or Extras()
+        self._adapters = Adapters(target, self._extras.adapter_paths)
+        self._witnesses: list[Witness] = []
+        self.reached: dict[str, float] = {}
         self.routes: list[str] = []  # the APIs that the server has
         self._small_hogs: list[Hog] = []
         self._stop_at = 0.0
@@ -78,6 +103,10 @@ class Chaos:
         self.health = Check("/health stays 200")
         self.gauges = Check("the gauges return to zero")
         self.checks = [self.witnesses, self.polite, self.bad, self.health, self.gauges]
+        self.adapted = Check("witnesses on adapters get the answer of one that had that name")
+        self.changes = Check("adapters are loaded, replaced and unloaded")
+        if self._adapters.paths:
+            self.checks += [self.adapted, self.changes]
 
     async def send_hogs(self, report: Callable[[Cost], object]) -> None:
         """One kind at a time, to a server that is otherwise quiet."""
@@ -95,6 +124,7 @@ class Chaos:
 
     async def run(self, time_s: float, num_clients: int) -> None:
         await self._meet_witnesses()
+        await self._meet_adapters()
         self._small_hogs = [hog for hog in await find_hogs(self._target, SMALL_HOGS) if not hog.unfinished]
         self._stop_at = trio.current_time() + time_s
         rude = [self._hang_up] * 4 + [
@@ -110,6 +140,9 @@ class Chaos:
                 nursery.start_soon(self._repeat, [self._probe_health])
                 for _ in range(num_clients):
                     nursery.start_soon(self._repeat, rude)
+                if self._adapters.paths:
+                    nursery.start_soon(self._repeat, [self._adapted_witness])
+                    nursery.start_soon(self._repeat, [self._change_adapter])
                 if self._spawned is not None:
                     nursery.start_soon(self._repeat, [self._hurt_worker])
                     nursery.start_soon(self._repeat, [self._take_vitals])
@@ -120,6 +153,9 @@ class Chaos:
             await self._witness()
         if last.cancelled_caught:
             self.witnesses.record("the last one, sent to a quiet server, got no answer")
+        with suppress(httpx.HTTPError, ValueError):
+            counts = await self._target.gauges(list(REACHED))
+            self.reached = {REACHED[name.removeprefix("vllm:")]: count for name, count in counts.items()}
         if self._spawned is not None:
             await self._check_exit(self._spawned)
 
@@ -131,7 +167,7 @@ class Chaos:
     async def _send(self, route: str, body: dict[str, Any] | bytes, **how: Any) -> BareRequest:
         exchange = BareRequest()
         try:
-            await self._target.post(exchange, route, body, **how)
+            await self._target.post(exchange, route, body, caller=self._rng.choice(self._extras.callers), **how)
         except OSError as error:
             exchange.payloads.append({"error": f"cannot connect: {error}"})
         return exchange
@@ -141,6 +177,8 @@ class Chaos:
         text = rng.choice(["", PREAMBLE]) + " ".join(rng.choices(WORDS, k=rng.randint(1, max_words)))
         route = rng.choice([COMPLETIONS, *self.routes])
         body = ask(route, text, max_tokens) | {"stream": rng.random() < 0.6}
+        if self._adapters.paths and rng.random() < 0.5:
+            body["model"] = rng.choice(NAMES)
         if route in WITH_CHOICES:
             body["n"] = rng.choice([1, 1, 1, 2])
         if self._spawned is not None and rng.random() < 0.1:  # more patterns than any cache can hold
@@ -167,22 +205,50 @@ class Chaos:
                 continue
             if failure := _failure(exchange):
                 raise StartupError(f"the server cannot answer a plain request to {route}: {failure}")
-            self._solo.append((route, body, _answer(exchange)))
-        self.routes = [*dict.fromkeys(route for route, _, _ in self._solo)]
+            self._witnesses.append(Witness(route, body, {None: _answer(exchange)}))
+        self.routes = [*dict.fromkeys(witness.route for witness in self._witnesses)]
+
+    async def _meet_adapters(self) -> None:
+        for name, path in zip(cycle(NAMES), self._adapters.paths):
+            if failure := await self._adapters.put(name, path):
+                raise StartupError(f"the server cannot load an adapter: {failure}")
+            for witness in self._witnesses:
+                exchange = await self._send(witness.route, witness.body | {"model": name})
+                if failure := _failure(exchange):
+                    raise StartupError(f"the server cannot answer with an adapter: {failure}")
+                witness.alone[path] = _answer(exchange)
+        answers = [*self._witnesses[0].alone.values()]
+        if any(answers.count(answer) > 1 for answer in answers):
+            self.adapted.record("even alone, an adapter gets the model's own answer, or another adapter's")
 
     async def _witness(self) -> None:
-        route, body, solo = self._rng.choice(self._solo)
-        exchange = await self._send(route, body | {"stream": self._rng.random() < 0.5})
+        witness = self._rng.choice(self._witnesses)
+        exchange = await self._send(witness.route, witness.body | {"stream": self._rng.random() < 0.5})
         if not _is_full(exchange):
-            differs = None if _answer(exchange) == solo else f"got {_answer(exchange)}, but alone {solo}"
-            self.witnesses.record(_failure(exchange) or differs)
+            self.witnesses.record(_failure(exchange) or _difference(exchange, [witness.alone[None]]))
+
+    async def _adapted_witness(self) -> None:
+        witness, name = self._rng.choice(self._witnesses), self._rng.choice(NAMES)
+        versions = self._adapters.watch(name)
+        exchange = await self._send(
+            witness.route, witness.body | {"model": name, "stream": self._rng.random() < 0.5}
+        )
+        if not (_is_full(exchange) or (_lacks_adapter(exchange) and None in versions())):
+            answers = [witness.alone[path] for path in versions() if path is not None]
+            self.adapted.record(_failure(exchange) or _difference(exchange, answers))
+
+    async def _change_adapter(self) -> None:
+        self.changes.record(await self._adapters.change_one(self._rng))
+        await trio.sleep_until(
+            min(trio.current_time() + ADAPTER_INTERVAL_S * self._rng.random() * 2, self._stop_at)
+        )
 
     async def _ordinary(self, stall_s: float = 0) -> None:
         route, body = self._request(40, max_tokens=self._rng.randint(1, 32))
         if self._spawned is not None and self._rng.random() < 0.2:  # another server may refuse priorities
             body["priority"] = self._rng.choice([-100, -1, -1, 1])
         exchange = await self._send(route, body, stall_s=stall_s)
-        if not _is_full(exchange):
+        if not (_is_full(exchange) or ("model" in body and _lacks_adapter(exchange))):
             self.polite.record(_failure(exchange))
 
     async def _stall(self) -> None:
@@ -270,8 +336,18 @@ class Chaos:
 
 
 def _is_full(exchange: BareRequest) -> bool:
-    """Whether the server refused the request for lack of room, which does not count as a failure."""
-    return exchange.status == 429 or (exchange.status == 503 and "overloaded" in str(exchange.error))
+    """Whether the server refused or shed the request for lack of room, which does not count as a failure."""
+    error = str(exchange.error)
+    return exchange.status == 429 or "over_share" in error or (exchange.status == 503 and "overloaded" in error)
+
+
+def _lacks_adapter(exchange: BareRequest) -> bool:
+    return exchange.status == 404 and "model_not_found" in str(exchange.error)
+
+
+def _difference(exchange: BareRequest, solos: Sequence[object]) -> str | None:
+    answer = _answer(exchange)
+    return None if answer in solos else f"got {answer}, but alone {' or '.join(map(str, solos)) or 'a 404'}"
 
 
 def _failure(exchange: BareRequest) -> str | None:

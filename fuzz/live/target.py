@@ -3,7 +3,7 @@
 import socket
 import ssl
 import struct
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -33,8 +33,12 @@ class Target:
         reset: bool = False,
         stall_s: float = 0,
         unfinished: bool = False,
+        caller: Mapping[str, str] | None = None,
     ) -> None:
-        """Post on a new connection. However this call ends, that is closed, with a TCP reset if `reset`."""
+        """Post on a new connection. However this call ends, that is closed, with a TCP reset if `reset`.
+
+        `caller` has headers that say whose request it is.
+        """
         url = self.http.base_url
         tcp = await trio.open_tcp_stream(url.host, url.port or (443 if url.scheme == "https" else 80))
         try:
@@ -52,7 +56,7 @@ class Target:
                 stream,
                 url.path.rstrip("/") + route,
                 payload,
-                headers=headers,
+                headers={**headers, **(caller or {})},
                 stall_s=stall_s,
                 unfinished=unfinished,
             )
@@ -60,12 +64,12 @@ class Target:
             tcp.socket.close()
 
     async def gauges(self, names: Sequence[str] = GAUGES) -> dict[str, float]:
-        """Read the named gauges, leaving out any that the server lacks. By default, vLLM's gauges of load."""
+        """Read the named metrics, leaving out any that the server lacks. By default, vLLM's gauges of load."""
         response = await self.http.get("/metrics")
         found: dict[str, float] = {}
         for family in text_string_to_metric_families(response.text if response.status_code == 200 else ""):
             if family.name.removeprefix("vllm:") in names:
-                found[family.name] = sum(sample.value for sample in family.samples)
+                found[family.name] = sum(s.value for s in family.samples if not s.name.endswith("_created"))
         return found
 
 

@@ -10,6 +10,7 @@ from rich.console import Console
 import creche
 from creche.bench.client import BenchError
 from creche.fuzz.live.chaos import KILL_INTERVAL_S, Chaos
+from creche.fuzz.live.everything import Extras, everything_for
 from creche.fuzz.live.spawn import spawn_server
 from creche.fuzz.live.target import open_target
 
@@ -43,6 +44,11 @@ from creche.fuzz.live.target import open_target
     is_flag=True,
     help="First send requests that grab time or memory, a kind at a time, and time a bystander beside each.",
 )
+@click.option(
+    "--everything",
+    is_flag=True,
+    help="With --spawn, also use two replicas, tenants, adapters that come and go, and a small pool and queue.",
+)
 def chaos(
     words: tuple[str, ...],
     spawn: str | None,
@@ -53,20 +59,27 @@ def chaos(
     model: str | None,
     api_key: str | None,
     hogs: bool,
+    everything: bool,
 ) -> None:
     """Send rude traffic to an OpenAI-compatible server that you run, and check that nobody else notices."""
     if spawn is None and len(words) != 1:
         raise click.UsageError("give the URL of your server, or --spawn MODEL")
+    if everything and spawn is None:
+        raise click.UsageError("--everything needs --spawn MODEL")
     console = Console(stderr=True)
 
     async def run() -> Chaos:
         async with AsyncExitStack() as stack:
             status = stack.enter_context(console.status("Starting"))
-            spawned = None if spawn is None else await stack.enter_async_context(spawn_server(spawn, words))
+            extras, spawned = Extras(api_key=api_key), None
+            if spawn is not None:
+                if everything:
+                    extras = stack.enter_context(everything_for(spawn, api_key))
+                spawned = await stack.enter_async_context(spawn_server(spawn, [*extras.flags, *words]))
             target = await stack.enter_async_context(
-                open_target(spawned.url if spawned else words[0], model, api_key)
+                open_target(spawned.url if spawned else words[0], model, extras.api_key)
             )
-            done = Chaos(target, spawned, seed, kill_interval)
+            done = Chaos(target, spawned, seed, kill_interval, extras)
             if hogs:
                 status.update("Sending hogs")
                 await done.send_hogs(click.echo)
@@ -81,6 +94,8 @@ def chaos(
 
     harm = f"{done.num_hang_ups} hang-ups, {done.num_kills} workers killed, {done.num_freezes} frozen"
     click.echo(f"{harm}, over {' '.join(done.routes)}")
+    if everything:
+        click.echo(", ".join(f"{count:.0f} {name}" for name, count in done.reached.items()))
     if trends := done.vitals.trends():
         click.echo(", ".join(f"{name} {early:.0f} -> {late:.0f}" for name, (early, late) in trends.items()))
     for check in done.checks:

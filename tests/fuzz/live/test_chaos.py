@@ -2,19 +2,27 @@ import subprocess
 from collections import Counter
 from functools import partial
 
+import attrs
 import pytest
 import trio
 from click.testing import CliRunner
 
 from creche.cli import main
+from creche.cli.serve import serve
+from creche.engine.control.adapters import Adapters
 from creche.engine.memory.lease import Lease
 from creche.fuzz import SimulatedHardware
 from creche.fuzz.live import bystander, chaos
+from creche.fuzz.live.everything import everything_for
+from creche.fuzz.live.target import open_target
 from creche.fuzz.live.vitals import Vitals
 from creche.fuzz.simulator import model
 from creche.http import exchange
+from creche.nursery import open_plain_nursery
 from support import MODEL
-from support.servers import CRECHE, simulated_server
+from support.adapters import read
+from support.servers import CRECHE, metric, simulated_server
+from support.simulated import until
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +57,47 @@ async def test_a_server_whose_answers_drift_fails_the_witnesses(monkeypatch):
         lambda entries, recipe, steerer: next_token([*entries, next(calls)], recipe, steerer),
     )
     assert await verdicts() == (1, ["FAIL  witnesses get their solo answers"])
+
+
+@pytest.fixture(scope="module")
+def extras(tiny_llama):
+    with everything_for(str(tiny_llama)) as made:
+        yield made
+
+
+def test_everything_is_made_of_flags_and_adapters_that_the_server_takes(extras, tiny_llama):
+    with serve.make_context("serve", [str(tiny_llama), *extras.flags]) as context:
+        assert (context.params["data_parallel_size"], context.params["enable_lora"]) == (2, True)
+    assert len({read(tiny_llama, path).digest for path in extras.adapter_paths}) == 3
+
+
+@pytest.mark.parametrize("replaces", [True, False])
+async def test_witnesses_on_adapters_notice_one_that_was_not_replaced(extras, monkeypatch, replaces):
+    async def keep_the_old(self, name, source, *, replace):
+        if not replace:
+            await load(self, name, source, replace=False)
+
+    load = Adapters.load
+    monkeypatch.setattr(Adapters, "load", load if replaces else keep_the_old)
+    monkeypatch.setattr(chaos, "ADAPTER_INTERVAL_S", 0.05)
+    http = {"tenants": extras.flags[extras.flags.index("--tenants") + 1], "api_key": (extras.api_key,)}
+    options = {"enable_lora": True, "max_loras": 2, "data_parallel_size": 2, "max_num_queued_reqs": 24}
+    async with (
+        simulated_server(
+            SimulatedHardware(4000, step_ticks=0, tokens_per_tick=99), http=http, **options
+        ) as server,
+        open_target(server.url, None, extras.api_key) as target,
+    ):
+        simulated = attrs.evolve(extras, adapter_paths=["adapter/1", "adapter/2", "adapter/3"])
+        run = chaos.Chaos(target, None, seed=0, extras=simulated)
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(run.run, 600, 2)
+            await until(lambda: run.changes.num_tries >= 10 and run.adapted.num_tries >= 10)
+            await until(lambda: replaces or run.adapted.num_failures)
+            nursery.cancel_scope.cancel()
+        metrics = (await server.client.get("/metrics")).text
+    assert [check for check in run.checks if check.num_failures] == ([] if replaces else [run.adapted])
+    assert all(metric(metrics, "creche:tenant_requests_total", tenant=name) for name in ("heavy", "guest"))
 
 
 @pytest.mark.model

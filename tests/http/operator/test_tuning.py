@@ -96,3 +96,16 @@ async def test_an_adapter_may_not_start_with_the_models_name():
     with pytest.raises(creche.StartupError, match="own name"):
         async with server_with(lora_modules=("m=adapter/1",)):
             pass
+
+
+async def test_an_adapter_that_goes_just_as_a_request_names_it_is_a_404_too(monkeypatch):
+    async def find_and_unload(model):
+        found = await find(model)
+        server.engine.unload_adapter(found)
+        return found
+
+    async with simulated_server(enable_lora=True, lora_modules=["sql=adapter/1"]) as server:
+        find = server.service.adapter_for
+        monkeypatch.setattr(server.service, "adapter_for", find_and_unload)
+        reply = await server.client.post("/v1/completions", json={"model": "sql", "prompt": "a"})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (404, "model_not_found")
