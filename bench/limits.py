@@ -65,12 +65,13 @@ def head_weights(config):
 
 
 @contextmanager
-def open_probe(config):
+def open_probe(config, num_bytes=None):
     """A function that measures the limits now. It reads as much as the model does, so caches count alike."""
+    num_bytes = num_bytes or 2 * (config.num_layer_weights + head_weights(config))
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "limits"), Path(__file__).with_suffix(".cpp")
         subprocess.run(
             ["c++", "-O2", "-march=native", "-ffp-contract=fast", "-pthread", source, "-o", program], check=True
         )
-        arguments = [str(available_cores()), str(2 * (config.num_layer_weights + head_weights(config)))]
+        arguments = [str(available_cores()), str(num_bytes)]
         yield lambda: Limits(config, *map(float, subprocess.check_output([program, *arguments]).split()))

@@ -15,7 +15,11 @@ def log_incident(event: Event) -> None:
         shown = " ".join(rows[:MAX_ROWS]) + (
             f" and {len(rows) - MAX_ROWS} more" if len(rows) > MAX_ROWS else ""
         )
-        during = f"in a step of {len(rows)} rows: {shown}" if rows else "with no request's step running"
+        during = (
+            f"in a step of {len(rows)} row{'s' * (len(rows) > 1)}: {shown}"
+            if rows
+            else "with no request's step running"
+        )
         log.error("Device lost (%s): %s, %s", event.kind, event.detail, during)
     elif isinstance(event, Blamed):
         log.error("Request %r fails the device on its own; it is ended and will be refused", event.request_id)

@@ -45,7 +45,7 @@ class Output:
         self._done = bytearray(last_number // 8 + 1)  # a bit for each line of the input
         self._failure: BatchError | None = None
         self.num_rows = self.num_failed = 0
-        self.first_error: str | None = None
+        self.first_error: tuple[int, str] | None = None  # the earliest line that failed, and its message
 
     def has(self, number: int) -> bool:
         return bool(self._done[number // 8] >> number % 8 & 1)
@@ -98,4 +98,5 @@ class Output:
         self.num_rows += 1
         if row.error:
             self.num_failed += 1
-            self.first_error = self.first_error or row.error.message
+            error = row.line, row.error.message
+            self.first_error = min(self.first_error or error, error)

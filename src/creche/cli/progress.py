@@ -64,7 +64,7 @@ class Progress:
             "duration_s": round(duration_s, 4),
         }
         if output.first_error:
-            log.warning("The first error is on %s", output.first_error)
+            log.warning("The first error is on %s", output.first_error[1])
         log.info("%s: %s", output.path, "; ".join(facts), extra={"fields": fields})
         if num_left:
             log.info("Run the same command again for the other %s", f"{num_left:,}")
