@@ -81,7 +81,9 @@ class LayerShape:
 
     @property
     def delta(self) -> DeltaShape | None:
-        return self.recurrence and DeltaShape(
+        if self.recurrence is None:
+            return None
+        return DeltaShape(
             num_key_heads=self.num_kv_heads,
             num_value_heads=self.num_heads,
             key_dim=self.head_dim,

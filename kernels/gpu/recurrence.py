@@ -1,8 +1,11 @@
 """The gated delta rule, and gates on activations. ../recurrence.py says what a block holds, and why.
 
-There is a program for every token, so that a recorded step can be replayed on any rows. Those that do not lead
-a row return at once. `recur` keeps some columns of one head's matrix in registers while it walks the row. Its
-programs all read the ring and the base, so `remember` writes those afterwards.
+1. `convolve` takes all of a step's tokens at once.
+2. `recur` keeps some columns of one head's matrix in registers while it walks a row.
+3. `remember` writes the ring and the base, which every program of `recur` has had to read.
+
+The last two have programs for every token, so that a recorded step can be replayed on any rows. Those that do
+not lead a row return at once.
 """
 
 from collections.abc import Callable
@@ -16,7 +19,8 @@ from creche.kernels.gpu.tiles import padded
 from creche.kernels.ops import Batch, DeltaRule
 from creche.kernels.recurrence import L2_EPS
 
-COLUMNS, RING_BLOCK = 16, 1024  # for each program of the two kernels
+COLUMNS = 16  # of a matrix, for each program of `recur`
+LINE_BLOCK = 1024
 
 
 def delta_rule(
@@ -38,10 +42,13 @@ def delta_rule(
         "TAPS": shape.num_taps,
         "RING_START": shape.ring_start,
     }
+    mixed = qkv.new_empty(qkv.shape, dtype=cache.dtype)
+    grid = num_tokens, triton.cdiv(shape.ring_shape[1], LINE_BLOCK)
+    launch(convolve, grid, mixed, rule.taps, *rows, **sizes, BLOCK=LINE_BLOCK, enable_fp_fusion=False)
     launch(
         recur,
         (num_tokens, shape.num_value_heads, triton.cdiv(shape.value_dim, COLUMNS)),
-        *(out, rule.taps, rule.rates, rule.biases, *rows),
+        *(out, mixed, rule.taps, rule.rates, rule.biases, *rows),
         **sizes,
         KEY_HEADS=shape.num_key_heads,
         KEY_DIM=shape.key_dim,
@@ -53,9 +60,7 @@ def delta_rule(
         enable_fp_fusion=False,
         maxnreg=255,
     )
-    launch(
-        remember, (num_tokens, triton.cdiv(shape.ring_shape[1], RING_BLOCK)), *rows, **sizes, BLOCK=RING_BLOCK
-    )
+    launch(remember, grid, *rows, **sizes, BLOCK=LINE_BLOCK)
 
 
 @triton.jit
@@ -131,6 +136,39 @@ def _convolved(
     return total * tl.sigmoid(total)
 
 
+@triton.jit(do_not_specialize=["num_tokens"])
+def convolve(
+    mixed,
+    taps,
+    qkv,
+    gates,
+    cache,
+    positions,
+    table_starts,
+    tables,
+    num_tokens,
+    block_stride,
+    BLOCK_SIZE: tl.constexpr,
+    REWIND: tl.constexpr,
+    WIDTH: tl.constexpr,  # of `qkv`
+    HEADS: tl.constexpr,
+    TAPS: tl.constexpr,
+    RING_START: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    RING: tl.constexpr = REWIND + TAPS - 1
+    LINE: tl.constexpr = WIDTH + 2 * HEADS
+    token, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    behind = 0  # how much of its row lies before it, as far as the taps reach
+    for _ in tl.static_range(TAPS - 1):
+        behind += _follows(positions, table_starts, token - behind, num_tokens).to(tl.int32)
+    position, table = tl.load(positions + token), tables + tl.load(table_starts + token)
+    start, lines = position - behind, qkv + (token - behind) * WIDTH
+    ring = _block_of(cache, block_stride, table, start - 1, BLOCK_SIZE) + RING_START
+    line = _convolved(lines, ring, taps, at, at < WIDTH, position, start, WIDTH, TAPS, RING, LINE)
+    tl.store(mixed + token * WIDTH + at, line, at < WIDTH)
+
+
 @triton.jit
 def _softplus(x):
     """Heads with a long memory have a tiny one, which log(1 + e) would round badly."""
@@ -143,6 +181,7 @@ def _softplus(x):
 @triton.jit(do_not_specialize=["num_tokens"])
 def recur(
     out,
+    mixed,
     taps,
     rates,
     biases,
@@ -156,7 +195,7 @@ def recur(
     block_stride,
     BLOCK_SIZE: tl.constexpr,
     REWIND: tl.constexpr,
-    WIDTH: tl.constexpr,  # of `qkv`
+    WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     TAPS: tl.constexpr,
     RING_START: tl.constexpr,
@@ -182,9 +221,8 @@ def recur(
     source = _block_of(cache, block_stride, table, start - 1, BLOCK_SIZE)
     matrix, ring = tl.load(source + cells, inside & (start > 0), 0.0), source + RING_START
     first = tl.load(ring + RING * LINE, start > 0, 0.0).to(tl.int32)
-    first = tl.minimum(
-        tl.maximum(first, tl.maximum(start - REWIND, 0)), start
-    )  # a warm-up's blocks hold anything
+    earliest = tl.maximum(start - REWIND, 0)
+    first = tl.minimum(tl.maximum(first, earliest), start)  # a warm-up's blocks hold anything
     lines, own_gates = qkv + token * WIDTH, gates + token * 2 * HEADS + head
     rate, bias = tl.load(rates + head), tl.load(biases + head)
     tl.debug_barrier()  # a store may overwrite the matrix, which other threads may still be loading
@@ -193,9 +231,15 @@ def recur(
         base, _ = _part(p, start, stop, BLOCK_SIZE, REWIND)
         if p == base:
             tl.store(_block_of(cache, block_stride, table, p, BLOCK_SIZE) + cells, matrix, inside)
-        query = _convolved(lines, ring, taps, query_at, k < KEY_DIM, p, start, WIDTH, TAPS, RING, LINE)
-        key = _convolved(lines, ring, taps, key_at, k < KEY_DIM, p, start, WIDTH, TAPS, RING, LINE)
-        value = _convolved(lines, ring, taps, value_at, v < VALUE_DIM, p, start, WIDTH, TAPS, RING, LINE)
+        # The two ways give the same bits, since a convolution sums nothing across threads.
+        if p < start:
+            query = tl.zeros((1, BK), tl.float32)
+            key = _convolved(lines, ring, taps, key_at, k < KEY_DIM, p, start, WIDTH, TAPS, RING, LINE)
+            value = _convolved(lines, ring, taps, value_at, v < VALUE_DIM, p, start, WIDTH, TAPS, RING, LINE)
+        else:
+            line = mixed + (token + p - start) * WIDTH
+            query, key = tl.load(line + query_at, k < KEY_DIM, 0.0), tl.load(line + key_at, k < KEY_DIM, 0.0)
+            value = tl.load(line + value_at, v < VALUE_DIM, 0.0)
         write = _input(own_gates, 2 * HEADS, ring + WIDTH + head, p, start, True, RING, LINE)
         forget = _input(own_gates + HEADS, 2 * HEADS, ring + WIDTH + HEADS + head, p, start, True, RING, LINE)
         query *= tl.rsqrt((tl.sum(query * query, 1, keep_dims=True) + EPS) * KEY_DIM)

@@ -17,7 +17,7 @@ KERNELS = {
     *("embed", "rms_norm", "rope_and_store", "plan_attention", "attend", "merge", "product", "finish"),
     *("choose", "group", "combine", "steer", "draw", "score"),
     *("add_lookup", "layer_norm", "attend_mutually", "pool", "shrink", "expand"),
-    *("recur", "remember", "gate"),
+    *("convolve", "recur", "remember", "gate"),
 }
 
 

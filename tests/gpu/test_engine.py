@@ -44,6 +44,7 @@ from support.checkpoints import (
     score,
 )
 from support.ports import listening_addresses
+from support.qwen3_5 import MOE, save_qwen3_5
 from support.simulated import gather, settled, until
 
 pytestmark = [pytest.mark.triton, pytest.mark.model, pytest.mark.usefixtures("preloaded")]
@@ -119,6 +120,16 @@ def test_the_other_dense_families_match_transformers(tmp_path, family, settings)
     expected = expected_logprobs(folder, prompt)[range(5), prompt[1:]]
     torch.testing.assert_close(
         score(on_triton(folder, block_size=16), prompt, chunk=4), expected, atol=1e-3, rtol=0
+    )
+
+
+def test_a_family_with_recurrent_layers_matches_transformers_in_padded_steps(tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "num_experts": 2}
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    folder, prompt = save_qwen3_5(tmp_path, MOE, **SMALL | layers | heads), PROMPTS[0]
+    expected = expected_logprobs(folder, prompt)[range(5), prompt[1:]]
+    torch.testing.assert_close(
+        score(on_triton(folder, block_size=16), prompt, chunk=3), expected, atol=1e-3, rtol=0
     )
 
 

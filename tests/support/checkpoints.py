@@ -114,7 +114,7 @@ def pack_awq(folder, group_size):
         return sum(eights[..., column] << 4 * place for column, place in enumerate([0, 4, 1, 5, 2, 6, 3, 7]))
 
     for name, weight in load_file(folder / "model.safetensors").items():
-        if name.endswith("_proj.weight"):
+        if name.endswith(("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight")):
             groups = weight.float().T.unflatten(0, (-1, group_size))
             scales = ((groups.amax(1) - groups.amin(1)) / 15).half()
             zeros = (-groups.amin(1) / scales).round().clamp(0, 15)

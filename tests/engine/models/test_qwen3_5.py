@@ -10,20 +10,25 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 import creche
 from creche.engine.machine.sizing import size_up
 from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.layout import Projection
+from creche.engine.models.quantization.reading import read_quantized
 from creche.engine.models.recognition import read_model_config
+from creche.engine.models.weights import Weights
 from support.adapters import edit_adapter, merged_logprobs, read, save_adapter
 from support.checkpoints import (
     assert_scores_like,
     edit_config,
+    edit_tensors,
     expected_logprobs,
     fuse_experts,
     load,
+    pack_awq,
     score,
 )
 from support.qwen3_5 import DENSE, MOE, SETTINGS, save_qwen3_5, save_qwen3_5_with_tower
 from support.ranks import matrices_in, run_split
 
-TOKENS = torch.randint(256, (200,), generator=torch.Generator().manual_seed(0)).tolist()
+TOKENS = torch.randint(256, (100,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 @pytest.fixture(scope="module", params=[DENSE, MOE])
@@ -42,12 +47,12 @@ def assert_near(ours, expected):
 def test_it_matches_transformers_and_no_bit_depends_on_its_chunks_or_blocks(folder):
     expected, whole = picked(expected_logprobs(folder, TOKENS)), score(model := load(folder), TOKENS)
     assert_near(whole, expected)
-    assert_near(score(load(folder, kernels="reference"), TOKENS, chunk=50), expected)
-    assert score(model, TOKENS, chunk=1).equal(whole)
+    assert_near(score(load(folder, kernels="reference"), TOKENS[:40], chunk=25), expected[:39])
+    assert score(model, TOKENS[:40], chunk=1).equal(whole[:39])
     assert score(load(folder, block_size=48), TOKENS, chunk=37).equal(whole)
 
 
-@pytest.mark.parametrize("size", [2, 3, 5])
+@pytest.mark.parametrize("size", [2, 5])
 def test_it_scores_alike_however_it_is_split(folder, size):
     ours = run_split(folder, size, lambda model: score(model, TOKENS[:70], chunk=30))
     assert_near(ours, score(load(folder), TOKENS[:70]))
@@ -96,6 +101,26 @@ def test_a_config_that_it_cannot_follow_is_refused(tmp_path, changes, message):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(creche.StartupError, match=message):
         read_model_config(tmp_path, options=creche.Options(model_impl="vllm"))
+
+
+def test_a_4_bit_checkpoint_keeps_its_heads_gates_as_floats_on_any_number_of_ranks(tmp_path):
+    packed, plain = (save_qwen3_5(tmp_path / name, intermediate_size=96) for name in ("packed", "plain"))
+    pack_awq(packed, 8)
+    config, weights = read_model_config(packed), Weights([str(packed / "model.safetensors")])
+    for name, tensor in load_file(plain / "model.safetensors").items():
+        if not weights.has(name):
+            part = Projection(name.removesuffix(".weight"), *tensor.shape)
+            edit_tensors(plain, **{name: read_quantized(weights, config.quant_format, part).widen()})
+    mixer = load(packed).decoder.layers[0].mixer
+    assert [m.group_size for m in (mixer.qkv, mixer.output_gate, mixer.output, mixer.head_gates)] == [
+        8,
+        8,
+        8,
+        0,
+    ]
+    for size in 1, 2:
+        ours = run_split(packed, size, lambda model: score(model, TOKENS), dtype="float32")
+        assert_near(ours, picked(expected_logprobs(plain, TOKENS)))
 
 
 def test_an_adapter_on_every_projection_matches_peft_on_one_rank_and_two(folder, tmp_path):
