@@ -12,7 +12,10 @@ from creche.engine import checks
 from creche.engine.errors import StartupError
 
 # vLLM's names for quant formats, which `--quantization` also accepts.
-QUANT_FORMATS = ("awq", "awq_marlin", "gptq", "gptq_marlin", "marlin", "moe_wna16", "compressed-tensors")
+QUANT_FORMATS = (
+    *("awq", "awq_marlin", "gptq", "gptq_marlin", "marlin", "moe_wna16", "compressed-tensors"),
+    *("fp8", "fp8_per_channel", "fp8_per_block", "mxfp4"),
+)
 MAX_BATCHED_TOKENS = 65536
 # The most alternatives for a token, whatever `--max-logprobs` says. On a GPU each takes a pass over the logits,
 # which the step's other rows wait for, and on the host each takes 128 bytes of the budget.
@@ -134,9 +137,16 @@ class Options(OptionGroup):
     quantization: str | None = option(
         None,
         checks.one_of("int8", "int4", *QUANT_FORMATS, "none", "None"),
-        "`int8` and `int4` quantize the weights as they load, and multiply in integers. A quantized "
-        "checkpoint is recognized without this flag, which then only has to agree.",
-        synonyms={"auto_awq": "awq", "auto_gptq": "gptq", "compressed_tensors": "compressed-tensors"},
+        "`int8` and `int4` quantize the weights as they load, and multiply in integers. `fp8` and its "
+        "kin round them to 8-bit floats. A quantized checkpoint is recognized without this flag, which then "
+        "only has to agree.",
+        synonyms={
+            "auto_awq": "awq",
+            "auto_gptq": "gptq",
+            "compressed_tensors": "compressed-tensors",
+            "fp8_per_tensor": "fp8",
+            "gpt_oss_mxfp4": "mxfp4",
+        },
     )
     model_impl: str = option(
         "auto",

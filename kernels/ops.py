@@ -12,12 +12,13 @@ import attrs
 import torch
 from torch import Tensor
 
-from creche.kernels.choice import Activation, Gate
+from creche.kernels.choice import Activation, Clamp, Gate
 from creche.kernels.low_rank import LowRank
+from creche.kernels.minifloats import Minifloats
 from creche.kernels.quantized import Quantized
 from creche.kernels.recurrence import DeltaShape
 
-Weight = Tensor | Quantized  # [outputs, inputs]
+Weight = Tensor | Quantized | Minifloats  # [outputs, inputs]
 
 
 @attrs.frozen(eq=False)
@@ -44,6 +45,7 @@ class Experts:
     num_active: int
     normalize: bool  # whether the softmax that weighs them is over those alone, or over all
     table: Tensor | None = None  # the back end's own index of the matrices
+    clamp: Clamp | None = None  # without one, their gate is SiLU
 
 
 @attrs.frozen(eq=False)

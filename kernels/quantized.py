@@ -40,7 +40,9 @@ class Quantized:
         weights = weights.flatten(1)[:, : self.num_inputs]
         return weights if self.order is None else weights[:, self.order.argsort()]
 
-    def is_stored_like(self, other: "Quantized") -> bool:
+    def is_stored_like(self, other: object) -> bool:
+        if not isinstance(other, Quantized):
+            return False
         if self.order is None or other.order is None:
             return self.order is other.order and self.group_size == other.group_size
         return self.order.equal(other.order) and self.group_size == other.group_size

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from creche.kernels import reference_recurrence
-from creche.kernels.choice import Activation, Gate
+from creche.kernels.choice import Activation, Clamp, Gate
 from creche.kernels.low_rank import NO_SLOT, LowRank
+from creche.kernels.minifloats import Minifloats
 from creche.kernels.ops import CAUSAL, Attention, Batch, DeltaRule, Draw, Experts, LayerNorm, Matrix, Weight
 from creche.kernels.quantized import Quantized, round_inputs
 
@@ -48,6 +49,8 @@ class ReferenceOps:
         bias = None if bias is None else bias.to(torch.float32, copy=True)
         if isinstance(weight, Quantized):
             return Matrix(weight.widen(), *weight.shape, ROUNDS_INPUTS * weight.rounds_inputs, bias=bias)
+        if isinstance(weight, Minifloats):
+            return Matrix(weight.widen(), *weight.shape, bias=bias)
         return Matrix(weight.to(torch.float32, copy=True), weight.shape[0], weight.shape[1], bias=bias)
 
     def pack_gated(self, gate: Weight, up: Weight, bias: Tensor | None = None) -> Matrix:
@@ -106,8 +109,8 @@ class ReferenceOps:
         for index, (gate_up, down) in enumerate(zip(experts.gate_ups, experts.downs, strict=True)):
             rows, ranks = torch.where(chosen == index)
             if len(rows):
-                gated = torch.empty(len(rows), gate_up.num_outputs)
-                self.gated_linear(gated, x[rows], gate_up)
+                gate, up = _product(x[rows], gate_up).chunk(2, dim=-1)
+                gated = _clamped(gate, up, experts.clamp) if experts.clamp else functional.silu(gate) * up
                 out[rows] += weights[rows, ranks, None] * _product(gated, down)
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch) -> None:
@@ -170,6 +173,11 @@ def _product(x: Tensor, matrix: Matrix) -> Tensor:
     if matrix.low_rank:
         _add_deltas(sums, x, matrix.low_rank)
     return sums
+
+
+def _clamped(gate: Tensor, up: Tensor, clamp: Clamp) -> Tensor:
+    gate = gate.clamp(max=clamp.limit)
+    return gate * (clamp.alpha * gate).sigmoid() * (up.clamp(-clamp.limit, clamp.limit) + 1)
 
 
 def _add_deltas(sums: Tensor, x: Tensor, low_rank: LowRank) -> None:

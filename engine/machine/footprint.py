@@ -20,6 +20,7 @@ from creche.engine.models.sharding import Shard
 from creche.kernels.choice import GROUP_SIZE
 
 GROUP_BYTES = 4  # the scale and the zero of a group of quantized weights
+MINIFLOATS = {"fp8": (8, 4), "mxfp4": (4, 1)}  # the bits of a weight, and the bytes of a group's scale
 
 
 @attrs.frozen
@@ -28,6 +29,7 @@ class Panels:
 
     width: int = 1  # in outputs. In a gated matrix, the gate and up projections each fill half of every panel
     pairs_inputs: bool = False  # an odd number of inputs is padded too, for the bf16 dot product
+    minifloat_step: int | None = None  # if set, every group of FP8 or MXFP4 is padded to a multiple of it
 
 
 @attrs.frozen
@@ -43,7 +45,7 @@ class Footprint:
     shard: Shard
     bits: int | None  # what the weights are quantized to as they load
     float_bytes: int  # of a weight that is not quantized
-    widened_bytes: int  # of a 4-bit weight that cannot be kept in its groups
+    widened_bytes: int  # of a quantized weight that cannot be kept in its groups
     keeps_quantized: bool  # the reference back end widens every weight
     panels: Panels
 
@@ -99,12 +101,21 @@ class Footprint:
             size = own_group_size(quant_format.group_size or first.num_inputs, first.inputs, first.num_inputs)
             scattered = quant_format.act_order and first.is_cut and first.name.endswith("o_proj")
             # In these cases `read_quantized`, or `_alike` in assembly.py, widens a matrix to floats.
-            if scattered or size % 8 or len(quantized) < len(matrix.parts):
+            if scattered or len(quantized) < len(matrix.parts):
+                return num_inputs * self.widened_bytes
+            if quant_format.method in MINIFLOATS:
+                return self._minifloat_bytes(num_inputs, size, *MINIFLOATS[quant_format.method])
+            if size % 8:
                 return num_inputs * self.widened_bytes
             return -(-num_inputs // size) * (size // 2 + GROUP_BYTES)
         if matrix.bits:
             return -(-num_inputs // GROUP_SIZE) * (GROUP_SIZE * matrix.bits // 8 + GROUP_BYTES)
         return _round_up(num_inputs, 2 if self.panels.pairs_inputs else 1) * self.float_bytes
+
+    def _minifloat_bytes(self, num_inputs: int, group_size: int, bits: int, scale_bytes: int) -> int:
+        num_groups, step = -(-num_inputs // group_size), self.panels.minifloat_step
+        padded = num_groups * _round_up(group_size, step) if step else num_inputs
+        return padded * bits // 8 + num_groups * scale_bytes
 
 
 def _round_up(count: int, multiple: int) -> int:

@@ -15,7 +15,7 @@ from creche.engine.models.caches import CacheSpec, cache_specs, itemsize
 from creche.engine.models.config import ModelConfig
 from creche.engine.models.sharding import Shard, shards_of
 from creche.engine.options import Options
-from creche.kernels.choice import LOW_RANK_PANEL, BackendError, resolve
+from creche.kernels.choice import LOW_RANK_PANEL, MINIFLOAT_STEP, BackendError, resolve
 from creche.kernels.cpu.library import load_library, usable_libraries
 
 GIB = 2**30
@@ -61,7 +61,7 @@ class Sizing:
     @property
     def weights_format(self) -> str:
         if quant_format := self.config.quant_format:
-            return f"{quant_format.method} 4-bit"
+            return quant_format.name
         return f"int{self.options.bits}" if self.options.bits else self.dtype
 
     @property
@@ -187,7 +187,9 @@ class Sizing:
             library = load_library(usable_libraries()[self.backend])
             rounds = self.dtype == "bfloat16" and self.options.dtype != "float32"
             panels = Panels(
-                width=2 * library.creche_lanes(), pairs_inputs=rounds and bool(library.creche_has_bf16_dot())
+                width=2 * library.creche_lanes(),
+                pairs_inputs=rounds and bool(library.creche_has_bf16_dot()),
+                minifloat_step=MINIFLOAT_STEP,
             )
         widened_bytes = float_bytes if self.gpu else 4
         return footprint(

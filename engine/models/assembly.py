@@ -38,6 +38,7 @@ from creche.engine.models.rope import rotations
 from creche.engine.models.sharding import Shard, whole
 from creche.engine.models.tensors import MISMATCH, check_needless
 from creche.engine.models.weights import Weights
+from creche.kernels.minifloats import Minifloats, stack_minifloats
 from creche.kernels.ops import Attention, DeltaRule, Experts, Matrix, Ops, Weight
 from creche.kernels.quantized import Quantized, quantize
 
@@ -114,7 +115,11 @@ class Assembly:
             qk_norm=self._qk_norm(attention, shape) if config.qk_norm else None,
             output=self.matrix(layout.output),
             rotations=rotations,
-            rule=Attention(window=config.windows[index] if config.windows else 0, scale=config.attention_scale),
+            rule=Attention(
+                window=config.windows[index] if config.windows else 0,
+                scale=config.attention_scale,
+                sinks=self._sinks(attention) if config.style.has_sinks else None,
+            ),
             norm_eps=config.norm_eps,
         )
 
@@ -155,6 +160,9 @@ class Assembly:
             table, projection, gate, output, norm, self._norm(f"{name}.post_per_layer_input_norm")
         )
 
+    def _sinks(self, name: str) -> Tensor:
+        return self.ops.place(self.weights.read(f"{name}.sinks", self.config.num_heads)[cut(self.shard.heads)])
+
     def _scalar(self, name: str) -> Tensor:
         return self.ops.place(self.weights.read(name, 1))
 
@@ -163,7 +171,9 @@ class Assembly:
         if not (layout.router and mixture):
             return mlps[0]
         gate_ups, downs = tuple(mlp.gate_up for mlp in mlps), tuple(mlp.down for mlp in mlps)
-        experts = self.ops.pack_experts(Experts(gate_ups, downs, mixture.num_active, mixture.normalize))
+        experts = self.ops.pack_experts(
+            Experts(gate_ups, downs, mixture.num_active, mixture.normalize, clamp=mixture.clamp)
+        )
         shared = layout.shared and SharedExpert(self._mlp(layout.shared[0]), self.matrix(layout.shared[1]))
         return SparseMlp(self.matrix(layout.router), experts, shared)
 
@@ -237,16 +247,17 @@ def _alike(parts: Sequence[Weight]) -> Sequence[Weight]:
     """Parts of one matrix must be stored alike. The few checkpoints whose parts are not get them in fp32."""
     first = parts[0]
     if all(isinstance(part, Tensor) for part in parts) or (
-        isinstance(first, Quantized)
-        and all(isinstance(p, Quantized) and first.is_stored_like(p) for p in parts)
+        not isinstance(first, Tensor) and all(map(first.is_stored_like, parts))
     ):
         return parts
-    return [part.widen() if isinstance(part, Quantized) else part.float() for part in parts]
+    return [part.float() if isinstance(part, Tensor) else part.widen() for part in parts]
 
 
 def _stack(parts: Sequence[Weight]) -> Weight:
     if len(parts) == 1:
         return parts[0]
+    if minifloats := [part for part in parts if isinstance(part, Minifloats)]:
+        return stack_minifloats(minifloats)
     if quantized := [part for part in parts if isinstance(part, Quantized)]:
         levels, scales, zeros = map(
             torch.cat, zip(*((p.levels, p.scales, p.zeros) for p in quantized), strict=True)

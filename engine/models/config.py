@@ -11,13 +11,13 @@ import msgspec
 
 from creche.engine.errors import StartupError, first_line
 from creche.engine.pooler import Pooler
-from creche.kernels.choice import Activation, Gate
+from creche.kernels.choice import Activation, Clamp, Gate
 from creche.kernels.recurrence import DeltaShape
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Depth = Annotated[int, msgspec.Meta(gt=0, le=4096)]  # a number of layers
 Positive = Annotated[float, msgspec.Meta(gt=0)]
-Method = Literal["awq", "gptq", "gptq_v2", "compressed-tensors"]
+Method = Literal["awq", "gptq", "gptq_v2", "compressed-tensors", "fp8", "mxfp4"]
 Parsed = TypeVar("Parsed")
 
 
@@ -58,6 +58,7 @@ class Style:
     norms_from_one: bool = False  # a norm's weights are stored less 1
     norms_values: bool = False  # each value head, with no weights
     scales_layers: bool = False  # each layer ends by multiplying the residual stream by a number of its own
+    has_sinks: bool = False  # each query head has a score of its own, which takes a share of its attention
 
 
 @attrs.frozen
@@ -128,16 +129,23 @@ class Mixture:
     normalize: bool  # whether the weights of a token's active experts are scaled to sum to 1
     layers: tuple[int, ...]  # those that have experts; the others have one MLP
     has_shared: bool = False  # every token also takes one of the MLP's size, with a gate of its own
+    clamp: Clamp | None = None
 
 
 @attrs.frozen
 class QuantFormat:
-    """How a checkpoint stores its 4-bit weights."""
+    """How a checkpoint stores its 8-bit or 4-bit weights."""
 
     method: Method
     group_size: int | None  # how many inputs share a scale; None is all of them
     ignored: tuple[str, ...] = ()  # patterns that match the modules that are not quantized
     act_order: bool = False  # a group's inputs are not adjacent; a `g_idx` tensor gives each input's group
+    block_height: int | None = 1  # in FP8, how many outputs share a scale; None is all of them
+    at_load: bool = False  # the checkpoint has wider floats, which are rounded as they load
+
+    @property
+    def name(self) -> str:
+        return self.method if self.method in ("fp8", "mxfp4") else f"{self.method} 4-bit"
 
     def covers(self, module: str) -> bool:
         """Whether the config says that `module` is quantized. The checkpoint's tensors have the last word."""
@@ -206,7 +214,7 @@ class ModelConfig:
     rope: Rope  # with its type, theta and original context filled in
     model_type: str = "llama"
     dtype: str = "float32"  # as config.json has it
-    biases: tuple[str, ...] = ()  # among qkv, output and mlp
+    biases: tuple[str, ...] = ()  # among qkv, output, mlp and router
     qk_norm: bool = False
     windows: tuple[int, ...] = ()  # each layer's sliding window, or 0; may be empty if no layer has one
     mixture: Mixture | None = None

@@ -114,7 +114,9 @@ def layer_of(config: ModelConfig, index: int, shard: Shard) -> LayerLayout:
         mlp(f"{block}.experts.{number}", names, mixture.size, shard.expert_inner)
         for number in range(mixture.num_experts)
     )
-    router = Projection(f"{block}.gate", mixture.num_experts, hidden, quantizable=False)
+    router = Projection(
+        f"{block}.{names.router}", mixture.num_experts, hidden, "router" in config.biases, quantizable=False
+    )
     shared = (
         mlp(f"{block}.shared_expert", names, shape.intermediate_size, shard.inner),
         Projection(f"{block}.shared_expert_gate", 1, hidden, quantizable=False),

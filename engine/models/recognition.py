@@ -105,7 +105,9 @@ def read_model_config(
                 )
             return attrs.evolve(config, **outside)
     if quant_format:
-        raise StartupError(f"4-bit checkpoints run only on creche's decoder, but {reason}: use 16-bit weights")
+        raise StartupError(
+            f"{quant_format.name} weights run only on creche's decoder, but {reason}: use 16-bit weights"
+        )
 
     from creche.engine.models.transformers.config import read_foreign_config  # takes seconds to import
 
@@ -119,7 +121,9 @@ def _pooling_body(
         raise StartupError("a model on its code in transformers cannot pool: leave out --model-impl")
     if is_encoder(fields):
         if quant_format:
-            raise StartupError("4-bit encoders are not supported: use 16-bit weights, with --quantization int8")
+            raise StartupError(
+                f"{quant_format.name} encoders are not supported: use 16-bit weights, with --quantization int8"
+            )
         return read_encoder_config(fields, path)
     try:
         return _native(fields, path, options)
@@ -254,7 +258,7 @@ def _windows(raw: _Fields, family: Family, path: Path) -> tuple[int, ...]:
         return ()
     first = raw.max_window_layers if family.windows == "by layer" else 0
     slides = [index >= first for index in range(raw.num_hidden_layers)]
-    if raw.layer_types and not family.experts:
+    if raw.layer_types and (family.windows == "by layer" or not family.experts):
         slides = [kind == "sliding_attention" for kind in _layer_types(raw, path)]
     return tuple(raw.sliding_window * slide for slide in slides)
 

@@ -24,14 +24,23 @@ TOWER = re.compile(
     r"|audio_tower|embed_vision|embed_audio)\..*"
 )
 WRAPPED = re.compile(r"^(model\.)?(language|text)_model\.")
-# Tensors that may go unread: rope tables, which we compute; scales for a quantized KV cache, which we lack;
-# heads that only training or speculation uses; and a tower.
+# Tensors that may go unread: rope tables, which we compute; scales for rounding activations and KV, which
+# we do not use; heads that only training or speculation uses; and a tower.
 NEEDLESS = re.compile(
     r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|self_attn\.[qkv]_(scale|zero_point))"
+    r"|.*[._](input|activation)_scale|.*\.self_attn\.(\w+\.)?([qkv]|kv|prob|output)_scale"
     r"|(model\.)?(v_head|value_head|mtp)\..*"
     rf"|{TOWER.pattern}"
 )
-FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales|_scale_inv)")
+# By the end of a fused tensor's name: what each expert's part of it is called, and how many axes it has.
+FUSED_KINDS = {
+    "": ("weight", 3),
+    "_bias": ("bias", 2),
+    "_blocks": ("blocks", 4),
+    "_scales": ("scales", 3),
+    "_scale_inv": ("weight_scale_inv", 3),
+}
 
 # An encoder's names: saved with a head or without, and as TensorFlow had them.
 RENAMINGS = (
@@ -51,25 +60,39 @@ _SYNONYMS = {
 
 
 @attrs.frozen
+class Part:
+    """One matrix's share of a tensor that holds all of a layer's experts."""
+
+    expert: int
+    rows: range
+    is_transposed: bool  # the expert's rows run along the tensor's last axis
+
+
+@attrs.frozen
 class Entry:
     path: str
     name: str  # in the file
     dtype: str
     shape: tuple[int, ...]
-    # For one matrix of fused experts: which expert it is, and which of that expert's rows.
-    part: tuple[int, range] | None = None
+    part: Part | None = None
 
     @property
     def label(self) -> str:
         if self.part is None:
             return self.name
-        expert, rows = self.part
-        return f"{self.name}[{expert}, {rows.start}:{rows.stop}]"
+        rows = self.part.rows
+        step = f":{rows.step}" * (rows.step > 1)
+        return (
+            f"{self.name}[{self.part.expert}, {':, ' * self.part.is_transposed}{rows.start}:{rows.stop}{step}]"
+        )
 
 
 def list_tensors(files: Sequence[str]) -> dict[str, Entry]:
     """Keyed by `plain_name`. Fused experts are listed one matrix at a time, as if they had been saved so."""
-    entries = {name: part for path in files for entry in _entries(path) for name, part in _unfused(entry)}
+    saved = [entry for path in files for entry in _entries(path)]
+    # Only gpt-oss's fused experts have biases, and it lays them out in its own way.
+    interleaved = any(entry.name.endswith(".experts.gate_up_proj_bias") for entry in saved)
+    entries = {name: part for entry in saved for name, part in _unfused(entry, interleaved)}
     if head := entries.get(f"{HEAD}.weight"):  # a tied pair may be saved under either name; see tying.py
         entries.setdefault(f"{EMBEDDING}.weight", head)
     return entries
@@ -135,17 +158,31 @@ def _entries(path: str) -> Iterator[Entry]:
         raise StartupError(f"{path} is damaged; download it again ({first_line(error)})") from error
 
 
-def _unfused(entry: Entry) -> Iterator[tuple[str, Entry]]:
-    """`gate_up_proj` is [experts, 2 * inner, hidden], gate first; `down_proj` is [experts, hidden, inner]."""
+def _unfused(entry: Entry, interleaved: bool) -> Iterator[tuple[str, Entry]]:
+    """`gate_up_proj` is [experts, 2 * inner, hidden], gate first; `down_proj` is [experts, hidden, inner].
+
+    If `interleaved`, gate's and up's rows alternate, and unquantized weights have their inputs first.
+    """
     name = plain_name(entry.name)
     if name.startswith("linear."):  # sentence-transformers' dense layers differ only in their folders
         name = f"{PurePath(entry.path).parent.name}.{name}"
-    if not ((fused := FUSED.fullmatch(name)) and len(entry.shape) == 3):
+    if not ((fused := FUSED.fullmatch(name)) and len(entry.shape) == FUSED_KINDS[fused[3]][1]):
         yield name, entry
         return
-    num_experts, height, width = entry.shape
-    halves = {"gate": range(height // 2), "up": range(height // 2, height)}
-    for expert in range(num_experts):
-        for matrix, rows in (halves if fused[2] == "gate_up" else {"down": range(height)}).items():
-            part = attrs.evolve(entry, shape=(len(rows), width), part=(expert, rows))
-            yield f"{fused[1]}.{expert}.{matrix}_proj.weight", part
+    kind, _ = FUSED_KINDS[fused[3]]
+    if interleaved and kind == "weight_scale_inv":  # its blocks would mix gate's rows with up's
+        raise StartupError("gpt-oss's experts are not supported in FP8: use its MXFP4 or 16-bit release")
+    is_transposed = interleaved and kind == "weight"
+    height, *rest = entry.shape[:0:-1] if is_transposed else entry.shape[1:]
+    matrices = _gate_and_up(range(height), interleaved) if fused[2] == "gate_up" else {"down": range(height)}
+    for expert in range(entry.shape[0]):
+        for matrix, rows in matrices.items():
+            part = attrs.evolve(entry, shape=(len(rows), *rest), part=Part(expert, rows, is_transposed))
+            yield f"{fused[1]}.{expert}.{matrix}_proj.{kind}", part
+
+
+def _gate_and_up(rows: range, interleaved: bool) -> dict[str, range]:
+    if len(rows) == 1:  # one scale for both
+        return {"gate": rows, "up": rows}
+    half = len(rows) // 2
+    return {"gate": rows[::2], "up": rows[1::2]} if interleaved else {"gate": rows[:half], "up": rows[half:]}

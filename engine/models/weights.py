@@ -10,8 +10,10 @@ from torch import Tensor
 
 from creche.engine.errors import StartupError
 from creche.engine.models.tensors import MISMATCH, NEEDLESS, Entry, list_tensors, missing, plain_name
+from creche.kernels.minifloats import from_exponents
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+FP8 = "F8_E4M3"
 
 
 class Weights:
@@ -29,8 +31,27 @@ class Weights:
     def dtype(self, name: str) -> torch.dtype:
         return DTYPES[self._entry(name, tuple(DTYPES)).dtype]
 
+    def is_fp8(self, name: str) -> bool:
+        return (entry := self._find(name)) is not None and entry.dtype == FP8
+
     def read(self, name: str, *shape: int) -> Tensor:
         return self._read(name, shape, tuple(DTYPES))
+
+    def read_fp8(self, name: str, *shape: int) -> Tensor:
+        """As bytes. The kernels would take FP8's two codes for NaN to be numbers, so those are refused."""
+        codes = self._read(name, shape, (FP8,)).view(torch.uint8)
+        if codes.amax() == 0xFF or codes.view(torch.int8).amax() == 0x7F:
+            raise StartupError(f"tensor {name} holds NaN: quantize the model again")
+        return codes
+
+    def read_scales(self, name: str, *shape: int) -> Tensor:
+        """In fp32. Powers of two may be saved as their exponents."""
+        if self._entry(name, (*DTYPES, "F8_E8M0", "U8")).dtype in DTYPES:
+            return self.read(name, *shape).float()
+        return from_exponents(self.read_bytes(name, *shape))
+
+    def read_bytes(self, name: str, *shape: int) -> Tensor:
+        return self._read(name, shape, ("U8", "F8_E8M0")).view(torch.uint8)
 
     def read_integers(self, name: str, *shape: int) -> Tensor:
         return self._read(name, shape, ("I32", "I64") if name.endswith("g_idx") else ("I32",))
@@ -63,10 +84,10 @@ class Weights:
         with safe_open(entry.path, framework="pt") as file:
             tensor: Tensor = file.get_tensor(entry.name)
         self.skip(name)
-        if entry.part:
-            expert, rows = entry.part
-            return tensor[expert, rows.start : rows.stop]
-        return tensor
+        if (part := entry.part) is None:
+            return tensor
+        own = tensor[part.expert].T if part.is_transposed else tensor[part.expert]
+        return own[part.rows.start : part.rows.stop : part.rows.step]
 
 
 class DummyWeights(Weights):
@@ -85,6 +106,16 @@ class DummyWeights(Weights):
         return _filled(
             shape, _pattern(shape, torch.int32).random_(-(2**31), 2**31 - 1, generator=_seeded(name))
         )
+
+    def read_fp8(self, name: str, *shape: int) -> Tensor:
+        return _filled(shape, _random_bytes(name, shape) & 0xBF)  # under 2, and so never NaN
+
+    def read_scales(self, name: str, *shape: int) -> Tensor:
+        return self.read(name, *shape).float()
+
+    def read_bytes(self, name: str, *shape: int) -> Tensor:
+        pattern = _random_bytes(name, shape)
+        return _filled(shape, (pattern & 3) + 118 if name.endswith("scales") else pattern)
 
 
 def check_finite(files: Sequence[str], dtype: str, between_tensors: Callable[[], object]) -> None:
@@ -105,6 +136,13 @@ def check_finite(files: Sequence[str], dtype: str, between_tensors: Callable[[],
 def _pattern(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Drawing billions of numbers takes minutes, so a large tensor repeats a prime number of them."""
     return torch.empty(min(math.prod(shape), 1_000_003), dtype=dtype)
+
+
+def _random_bytes(name: str, shape: Sequence[int]) -> Tensor:
+    """A pattern, drawn eight bytes at a time."""
+    size = len(_pattern(shape, torch.uint8))
+    words = torch.empty(-(-size // 8), dtype=torch.int64).random_(-(2**63), None, generator=_seeded(name))
+    return words.view(torch.uint8)[:size]
 
 
 def _filled(shape: Sequence[int], pattern: Tensor) -> Tensor:

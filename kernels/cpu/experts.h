@@ -18,6 +18,7 @@ struct Mixture {
   const float *x, *scores;
   const Expert* experts;
   int64_t num_rows, num_experts, num_active, normalize;
+  double limit, alpha;  // of a clamped gate, or 0
 };
 
 struct Choice {
@@ -43,6 +44,22 @@ inline std::vector<std::vector<Choice>> route(const Mixture& op) {
   return choices;
 }
 
+// gpt-oss's gate. The product stores its panels' sums as they lie, gate beside up, and this finishes them.
+inline void clamped_linear(const Mixture& op, float* out, const float* x, int64_t num_rows, Matrix matrix) {
+  const int64_t width = matrix.num_outputs;
+  matrix.num_outputs = 2 * round_up(width, kLanes);
+  float* sums = scratch<float, Mixture>(num_rows * matrix.num_outputs);
+  linear({sums, x, num_rows, Finish::kStore, matrix});
+  const Vec limit = splat(op.limit), alpha = splat(op.alpha);
+  Pool::get().for_rows(num_rows, [&](int64_t row) {
+    for (int64_t at = 0; at < width; at += kLanes) {
+      const float* pair = sums + row * matrix.num_outputs + 2 * at;
+      const Vec gate = -larger(-limit, -load(pair)), up = larger(-limit, -larger(-limit, -load(pair + kLanes)));
+      store(out + row * width + at, silu(alpha * gate) / alpha * (up + 1.f), width - at);
+    }
+  });
+}
+
 inline void add_experts(const Mixture& op) {
   const std::vector<std::vector<Choice>> choices = route(op);
   for (int64_t e = 0; e < op.num_experts; e++) {
@@ -51,7 +68,11 @@ inline void add_experts(const Mixture& op) {
     if (count == 0) continue;
     float *rows = scratch<float, Expert>(count * (width + expert.down.num_inputs)), *gated = rows + count * width;
     Pool::get().for_rows(count, [&](int64_t i) { std::copy_n(op.x + choices[e][i].row * width, width, rows + i * width); });
-    linear({gated, rows, count, Finish::kGate, expert.gate_up});
+    if (op.limit) {
+      clamped_linear(op, gated, rows, count, expert.gate_up);
+    } else {
+      linear({gated, rows, count, Finish::kGate, expert.gate_up});
+    }
     linear({rows, gated, count, Finish::kStore, expert.down});
     Pool::get().for_rows(count, [&](int64_t i) {
       const auto [row, weight] = choices[e][i];

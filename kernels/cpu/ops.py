@@ -129,9 +129,9 @@ class NativeOps:
     def add_experts(self, out: Tensor, x: Tensor, scores: Tensor, experts: Experts) -> None:
         assert experts.table is not None and scores.shape == (len(x), len(experts.downs))
         assert out.shape == x.shape == (len(x), experts.downs[0].num_outputs)
-        self._call(
-            Kind.EXPERTS, out, x, scores, experts.table, *scores.shape, experts.num_active, experts.normalize
-        )
+        routing = *scores.shape, experts.num_active, experts.normalize
+        clamp = (float(experts.clamp.limit), float(experts.clamp.alpha)) if experts.clamp else ()
+        self._call(Kind.EXPERTS, out, x, scores, experts.table, *routing, *clamp)
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch) -> None:
         table = (0, 0) if rotations is None else (rotations, rotations.shape[1])

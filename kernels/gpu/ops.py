@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from creche.kernels.choice import LOW_RANK_PANEL, Activation, Gate
+from creche.kernels.choice import LOW_RANK_PANEL, Activation, Clamp, Gate
 from creche.kernels.gpu import (
     attention,
     low_rank,
@@ -133,7 +133,7 @@ class TritonOps:
         settings = {"EXPERTS": count, "NORMALIZE": experts.normalize, "BLOCK": padded(count), "num_warps": 1}
         self.launch(routing.choose, (num_tokens,), chosen, weights, scores, ACTIVE=active, **settings)
         self.launch(routing.group, (count,), *routes, chosen, num_tokens, ACTIVE=active, BLOCK=ROW_BLOCK)
-        self._product(gated, x, gate_up, products.GATE, num_tokens, routes, rows_per_input=active)
+        self._product(gated, x, gate_up, products.GATE, num_tokens, routes, active, clamp=experts.clamp)
         self._product(answers, gated, down, products.STORE, num_tokens, routes)
         grid = num_tokens, cdiv(down.num_outputs, ROW_BLOCK)
         self.launch(
@@ -305,6 +305,7 @@ class TritonOps:
         routes: tuple[Tensor, Tensor] | None = None,
         rows_per_input: int = 1,
         deltas: Tensor | None = None,
+        clamp: Clamp | None = None,
     ) -> None:
         columns, depth, count = matrix.data.shape[-2], matrix.num_inputs, len(routes[1]) if routes else 1
         product = Product(
@@ -321,7 +322,10 @@ class TritonOps:
             *(target, x, matrix.data, matrix.scales, *addends, matrix.order, *(routes or (None, None))),
             *(num_rows, columns, depth),
             FINISH=ending,
+            LIMIT=clamp and clamp.limit,
+            ALPHA=clamp and clamp.alpha,
             GROUP=matrix.group_size,
+            FLOAT_BITS=matrix.format,
             ROWS_PER_INPUT=rows_per_input,
             PART=product.part,
             SPREAD=tiles.spread,

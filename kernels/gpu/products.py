@@ -1,4 +1,4 @@
-"""The one kernel behind every matrix product: dense or 4-bit, plain or grouped by expert.
+"""The one kernel behind every matrix product: dense or quantized, plain or grouped by expert.
 
 The order of a sum depends on the weight alone: its tile's size along K, and the *parts* that K is cut into.
 Each part is summed from zero, and the parts are added in order. One program may do all that, or each part may
@@ -33,6 +33,49 @@ def _nibbles(words, scales, column, k_start, K, GROUP: tl.constexpr, BN: tl.cons
 
 
 @triton.jit
+def _minifloats(
+    codes,
+    scales,
+    column,
+    k_start,
+    K,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+):
+    """A tile of FP8 or MXFP4 weights, widened to fp32 [BN, BK].
+
+    Only newer chips convert these types. But moved to the right place, a code is an fp16 that is too small by a
+    power of two.
+    """
+    PER_BYTE: tl.constexpr = 8 // BITS
+    at = k_start // PER_BYTE + tl.arange(0, BK // PER_BYTE)
+    inside = at[None, :] < K // PER_BYTE
+    code = tl.load(codes + column[:, None] * (K // PER_BYTE) + at[None, :], inside, 0).to(tl.uint16)
+    scales += column * tl.cdiv(K, GROUP)
+    if GROUP % BK == 0:
+        scale = tl.load(scales + k_start // GROUP)[:, None]
+    else:
+        scale = tl.load(scales[:, None] + at[None, :] // (GROUP // PER_BYTE), inside, 0)
+    if BITS == 8:
+        weights = _half((code & 0x80) << 8 | (code & 0x7F) << 7) * (scale * 256.0)
+    else:
+        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True) * 16384.0
+        first, second = (
+            _half((code & 8) << 12 | (code & 7) << 9),
+            _half((code & 0x80) << 8 | (code & 0x70) << 5),
+        )
+        weights = tl.reshape(tl.join(first * scale, second * scale), (BN, BK))
+    return weights
+
+
+@triton.jit
+def _half(bits):
+    return bits.to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
 def _activated(x, FINISH: tl.constexpr):
     if FINISH == 3:
         x = 0.5 * x * (1.0 + tl.erf(x * 0.707106781))
@@ -47,7 +90,19 @@ def _activated(x, FINISH: tl.constexpr):
 
 @triton.jit
 def _store(
-    out, sums, bias, deltas, row, live, block, N, FINISH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
+    out,
+    sums,
+    bias,
+    deltas,
+    row,
+    live,
+    block,
+    N,
+    FINISH: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    LIMIT: tl.constexpr = None,
+    ALPHA: tl.constexpr = None,
 ):
     """Add the bias and deltas to a tile of sums, and finish and store it. `block` numbers the tile along N."""
     n = block * BN + tl.arange(0, BN)
@@ -58,7 +113,12 @@ def _store(
     if FINISH == 2 or FINISH == 7:
         gate, up = tl.split(tl.reshape(sums, (BM, BN // 2, 2)))
         at = block * (BN // 2) + tl.arange(0, BN // 2)
-        gate = gate * tl.sigmoid(gate) if FINISH == 2 else _activated(gate, 4)
+        if LIMIT is not None:  # by comparisons, which leave NaN as it is
+            gate = tl.where(gate > LIMIT, LIMIT, gate)
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1.0
+            gate *= tl.sigmoid(ALPHA * gate)
+        else:
+            gate = gate * tl.sigmoid(gate) if FINISH == 2 else _activated(gate, 4)
         gated = (gate * up).to(out.dtype.element_ty)
         tl.store(out + row[:, None] * (N // 2) + at[None, :], gated, live[:, None] & (at < N // 2)[None, :])
     else:
@@ -72,9 +132,9 @@ def _store(
 def product(
     out,  # if SPREAD, fp32 [parts, num_rows, N]
     x,
-    weights,  # [experts, N, K], or int32 [experts, N, K / 8]; in a gated one, gate and up alternate
-    scales,  # int32 [experts, N, groups], if the weights are 4-bit
-    bias,
+    weights,  # [experts, N, K], with K packed if they are quantized; in a gated one, gate and up alternate
+    scales,  # [experts, N, groups], if the weights are quantized
+    bias,  # [experts, N]
     deltas,  # fp32 [num_rows, N], from adapters
     order,  # [experts, K]: the input that each k multiplies
     choices,  # [experts, num_rows]: each expert's rows of `out`, if there are experts
@@ -83,7 +143,10 @@ def product(
     N,
     K,
     FINISH: tl.constexpr,
+    LIMIT: tl.constexpr,  # these two are a `Clamp`'s, if the gate has one
+    ALPHA: tl.constexpr,
     GROUP: tl.constexpr,
+    FLOAT_BITS: tl.constexpr,  # of FP8 or MXFP4 weights, and else 0
     ROWS_PER_INPUT: tl.constexpr,  # rows of `out` that read the same row of `x`
     PART: tl.constexpr,  # the length of a part of K, a multiple of BK; 0 if K is whole
     SPREAD: tl.constexpr,  # the grid's last axis is parts, not experts
@@ -116,7 +179,9 @@ def product(
         if order is not None:
             source = tl.load(order + expert * K + k, k < K, 0)
         a = tl.load(inputs + source[None, :], live[:, None] & (k < K)[None, :], 0.0)
-        if scales is not None:
+        if FLOAT_BITS:
+            w = _minifloats(weights, scales, column, k_start, K, FLOAT_BITS, GROUP, BN, BK).to(a.dtype)
+        elif scales is not None:
             w = _nibbles(weights, scales, column, k_start, K, GROUP, BN, BK).to(a.dtype)
         else:
             w = tl.load(weights + column[:, None] * K + k[None, :], (k < K)[None, :], 0.0)
@@ -126,7 +191,9 @@ def product(
                 sums, earlier = tl.zeros((BM, BN), tl.float32), earlier + sums
     if PART > 0 and not SPREAD:
         sums += earlier
-    _store(out, sums, bias, deltas, row, live, tl.program_id(1), N, FINISH, BM, BN)
+    if bias is not None and choices is not None:
+        bias += expert * N
+    _store(out, sums, bias, deltas, row, live, tl.program_id(1), N, FINISH, BM, BN, LIMIT, ALPHA)
 
 
 @triton.jit

@@ -43,8 +43,10 @@ from support.checkpoints import (
     save_tokenizer,
     score,
 )
+from support.minifloats import pack_fp8, pack_mxfp4, save_gpt_oss
 from support.ports import listening_addresses
 from support.qwen3_5 import MOE, save_qwen3_5
+from support.ranks import matrices_in
 from support.simulated import gather, settled, until
 
 pytestmark = [pytest.mark.triton, pytest.mark.model, pytest.mark.usefixtures("preloaded")]
@@ -171,6 +173,21 @@ async def test_an_awq_checkpoint_in_half_precision_matches_transformers(tmp_path
         result = await engine.generate(expected["token_ids"][:12], Sampling(max_tokens=1, prompt_logprobs=0))
     ours = torch.tensor([entry.logprob for entry in result.prompt_logprobs[1:]])
     torch.testing.assert_close(ours, torch.tensor(expected["logprobs"][:11]), atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("form", ["mxfp4", "fp8"])
+def test_small_floats_match_transformers_and_take_the_memory_foreseen(tmp_path, form):
+    plain, packed, token_ids = tmp_path / "plain", tmp_path / "packed", list(range(3, 60, 7))
+    if form == "mxfp4":
+        pack_mxfp4(save_gpt_oss(plain, **SMALL, num_local_experts=3, sliding_window=3), packed)
+    else:
+        blocks = {"quant_method": "fp8", "weight_block_size": [24, 24]}
+        pack_fp8(save_tiny(plain, "llama", **SMALL, num_hidden_layers=1), packed, (24, 24), blocks)
+    model = on_triton(packed, block_size=16)
+    expected = expected_logprobs(plain, token_ids)[range(len(token_ids) - 1), token_ids[1:]]
+    torch.testing.assert_close(score(model, token_ids, chunk=5), expected, atol=1e-3, rtol=0)
+    held = sum(m.data.nbytes + (0 if m.scales is None else m.scales.nbytes) for m in matrices_in(model.decoder))
+    assert held == size_up(model.decoder.config, model.options, gpu=INTERPRETER).weight_bytes
 
 
 def on_triton(folder, **options):

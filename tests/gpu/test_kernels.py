@@ -16,6 +16,7 @@ from creche.kernels.reference import ReferenceOps
 from support import ON_GPU
 from support.adapters import ProductCase
 from support.gemma_ops import check_gemma_ops
+from support.minifloats import clamped_mixture, random_minifloats
 
 pytestmark = pytest.mark.triton
 
@@ -85,6 +86,17 @@ def test_a_product_matches_the_reference_and_itself_in_every_class_of_tile(monke
         assert torch.equal(product(ops, kind, x[5 : 5 + count], *rest), together[5 : 5 + count])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("bits, group_size", [(8, 64), (8, 13), (4, 32)])
+def test_a_product_of_small_floats_matches_the_reference_and_itself_alone(bits, group_size, dtype):
+    torch.manual_seed(0)
+    ops, x = triton_ops(dtype), torch.randn(20, 72).to(dtype).float()
+    rest = [random_minifloats(bits, 19, 72, group_size) for _ in range(2)], torch.randn(2, 19)
+    together = product(ops, "gated_linear", x, *rest)
+    assert_near(together, product(REFERENCE, "gated_linear", x, *rest), dtype)
+    assert torch.equal(product(ops, "gated_linear", x[5:6], *rest), together[5:6])
+
+
 @pytest.mark.parametrize("kind", ["linear", "add_linear", "gated_linear"])
 def test_without_determinism_large_products_go_to_torch(kind):
     launched = []
@@ -117,6 +129,15 @@ def test_a_product_that_goes_to_torch_gets_its_adapters_too():
     case, x, choices = ProductCase.draw("linear", 32, torch.float32), torch.randn(18, 32), [0, -1, 1] * 6
     ours = case.run(triton_ops(torch.float32, deterministic=False), x, choices)
     torch.testing.assert_close(ours, case.expected(x, choices), atol=1e-4, rtol=1e-4)
+
+
+def test_experts_with_biases_and_a_clamped_gate_match_the_reference_in_any_batch():
+    torch.manual_seed(0)
+    ops, x, scores = triton_ops(torch.float32), torch.randn(7, 32) * 3, torch.randn(7, 3)
+    x[4, 0] = torch.nan
+    together, expected = clamped_mixture(ops, x, scores), clamped_mixture(REFERENCE, x, scores)
+    torch.testing.assert_close(together, expected, atol=1e-4, rtol=1e-4, equal_nan=True)
+    assert torch.equal(clamped_mixture(ops, x[5:6], scores[5:6]), together[5:6])
 
 
 def mix(ops, x, scores, weights, normalize):

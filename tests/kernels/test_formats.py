@@ -3,9 +3,11 @@ import torch
 
 from creche.kernels.cpu.ops import NativeOps
 from creche.kernels.cpu.packing import Format
+from creche.kernels.minifloats import Minifloats
 from creche.kernels.ops import Experts
 from creche.kernels.quantized import Quantized, quantize
 from creche.kernels.reference import ReferenceOps
+from support.minifloats import clamped_mixture, random_minifloats
 
 REFERENCE = ReferenceOps()
 
@@ -28,6 +30,9 @@ FORMATS = {
     "int4": lambda weight: quantize(weight, 4),
     "nibbles": lambda weight: nibbles(weight, 32),
     "act-order": lambda weight: nibbles(weight, 128, shuffled=True),
+    "fp8": lambda weight: random_minifloats(8, *weight.shape, 128),
+    "fp8 in odd groups": lambda weight: random_minifloats(8, *weight.shape, 13),
+    "mxfp4": lambda weight: random_minifloats(4, *weight.shape, 32),
 }
 
 
@@ -65,6 +70,17 @@ def test_integer_sums_do_not_saturate(native, bits):
     out = torch.empty(2, 2)
     native.linear(out, torch.tensor([[127.0], [-127.0]]).repeat(1, 32), native.pack(weight))
     assert (out / (32 * 127 * top)).tolist() == [[1, -1], [-1, 1]]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_code_of_a_small_float_has_its_exact_value_in_every_place(native, bits):
+    codes = torch.tensor([code for code in range(256) if bits == 4 or code & 0x7F != 0x7F], dtype=torch.uint8)
+    codes = torch.stack([codes.roll(7 * place) for place in range(8)], dim=1)
+    scales = torch.ones(len(codes), 1) if bits == 8 else torch.full((len(codes), 1), 127, dtype=torch.uint8)
+    weight = Minifloats(codes, scales, bits, group_size=64 // bits)
+    out = torch.empty(weight.shape[::-1])
+    native.linear(out, torch.eye(len(out)), native.pack(weight))
+    assert out.T.equal(weight.widen())
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -136,3 +152,14 @@ def test_experts_match_the_reference_in_any_batch_and_an_unchosen_one_is_not_use
     spoiled = mix(native, x, scores, weights, normalize)
     assert spoiled[4].isnan().all()
     assert torch.equal(spoiled[5:], together[5:])
+
+
+def test_experts_with_biases_and_a_clamped_gate_match_the_reference_in_any_batch(native):
+    torch.manual_seed(0)
+    x, scores = torch.randn(15, 64) * 3, torch.randn(15, 3)
+    x[4, 0] = torch.nan
+    together = clamped_mixture(native, x, scores)
+    torch.testing.assert_close(
+        together, clamped_mixture(REFERENCE, x, scores), atol=1e-4, rtol=1e-4, equal_nan=True
+    )
+    assert torch.equal(clamped_mixture(native, x[7:8], scores[7:8]), together[7:8])

@@ -18,10 +18,11 @@ class NotNativeError(StartupError):
 
 @attrs.frozen
 class ExpertNames:
-    """What a checkpoint calls a layer's block of experts, and each expert's three matrices."""
+    """What a checkpoint calls a layer's block of experts, each expert's three matrices, and the router."""
 
     block: str = "mlp"
     gate_up_down: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    router: str = "gate"
 
 
 @attrs.frozen(kw_only=True)
@@ -30,7 +31,7 @@ class Family:
     # Values for fields that config.json omits, where they differ from Llama's.
     defaults: Fields = attrs.Factory(dict)
     switches: tuple[str, ...] = ()  # the optional fields of config.json that it heeds; it ignores the others
-    biases: tuple[str, ...] = ()  # the matrices that always have one, among qkv, output and mlp
+    biases: tuple[str, ...] = ()  # the matrices that always have one, among qkv, output, mlp and router
     qk_norm: bool = False  # whether each query and key head is normalized
     windows: Literal["none", "every layer", "by layer"] = "none"  # where `sliding_window` applies
     experts: ExpertNames | None = None

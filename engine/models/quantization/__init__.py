@@ -1,1 +1,1 @@
-"""Checkpoints that store their weights in 4 bits."""
+"""Checkpoints that store their weights in 8 or 4 bits."""

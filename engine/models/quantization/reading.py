@@ -1,4 +1,7 @@
-"""Reading the three 4-bit formats into one. Each puts eight values in an int32, from the lowest bits up."""
+"""Reading quantized matrices.
+
+The three formats of 4-bit integers are read into one. Each puts eight in an int32, from the lowest bits up.
+"""
 
 import torch
 from torch import Tensor
@@ -6,18 +9,21 @@ from torch import Tensor
 from creche.engine.errors import StartupError
 from creche.engine.models.config import QuantFormat
 from creche.engine.models.layout import Projection, cut, own_group_size
+from creche.engine.models.quantization.minifloats import read_fp8, read_mxfp4
 from creche.engine.models.weights import Weights
 from creche.kernels.ops import Weight
 from creche.kernels.quantized import Quantized, in_groups
 
 
 def is_quantized(weights: Weights, quant_format: QuantFormat, projection: Projection) -> bool:
-    """Whether the checkpoint stores this matrix in 4 bits. Its tensors decide, whatever the config lists."""
+    """Whether this matrix is held in that format. A checkpoint's tensors decide, whatever its config lists."""
     name = projection.name
-    if weights.has(f"{name}.weight") or name.endswith("embed_tokens"):
+    if ".embed_tokens" in name:
         return False
-    has_levels = weights.has(f"{name}.qweight") or weights.has(f"{name}.weight_packed")
-    return has_levels or (projection.quantizable and quant_format.covers(name))
+    if weights.has(f"{name}.weight") and not quant_format.at_load:
+        return quant_format.method == "fp8" and weights.is_fp8(f"{name}.weight")
+    is_packed = any(weights.has(f"{name}.{suffix}") for suffix in ("qweight", "weight_packed", "blocks"))
+    return is_packed or (projection.quantizable and quant_format.covers(name))
 
 
 def input_order(weights: Weights, quant_format: QuantFormat, projection: Projection) -> Tensor | None:
@@ -38,11 +44,21 @@ def input_order(weights: Weights, quant_format: QuantFormat, projection: Project
 def read_quantized(
     weights: Weights, quant_format: QuantFormat, projection: Projection, *, inputs_sorted: bool = False
 ) -> Weight:
-    """Read this rank's part of a 4-bit matrix. Only its own words are read, unless act-order scatters it.
+    """Read this rank's part of a matrix. Only its own words are read, unless act-order scatters it.
 
     With `inputs_sorted`, the matrix will be given its inputs in `input_order`, and the rank's range of inputs
     is a range of that order.
     """
+    if quant_format.method == "fp8":
+        return read_fp8(weights, quant_format, projection)
+    if quant_format.method == "mxfp4":
+        return read_mxfp4(weights, projection)
+    return _read_levels(weights, quant_format, projection, inputs_sorted)
+
+
+def _read_levels(
+    weights: Weights, quant_format: QuantFormat, projection: Projection, inputs_sorted: bool
+) -> Weight:
     name, outputs, inputs = projection.name, projection.num_outputs, projection.num_inputs
     if inputs % 8:
         raise StartupError(

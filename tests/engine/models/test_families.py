@@ -24,6 +24,7 @@ from support.checkpoints import (
     save_tiny,
     score,
 )
+from support.minifloats import pack_fp8, pack_mxfp4, save_gpt_oss
 from support.qwen3_5 import DENSE, MOE, save_qwen3_5
 from support.simulated import gather, settled, until
 
@@ -133,6 +134,21 @@ async def test_a_family_with_recurrent_layers_does_so_too(tmp_path, family):
     prompts, scored, alone, crowded = await in_a_crowd(save_qwen3_5(tmp_path, family), model_impl="vllm")
     assert [result.choices for result in crowded] == [result.choices for result in alone]
     assert_matches_transformers(tmp_path, prompts, scored, crowded)
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("form", ["mxfp4", "fp8"])
+@pytest.mark.usefixtures("preloaded")
+async def test_gpt_oss_in_mxfp4_and_a_mixture_in_fp8_do_so_too(tmp_path, form):
+    plain, packed = tmp_path / "plain", tmp_path / "packed"
+    if form == "mxfp4":
+        pack_mxfp4(save_gpt_oss(plain), packed)
+    else:
+        blocks = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+        pack_fp8(save_tiny(plain, "qwen3_moe", **FAMILIES["qwen3_moe"]), packed, (16, 16), blocks)
+    prompts, scored, alone, crowded = await in_a_crowd(packed)
+    assert [result.choices for result in crowded] == [result.choices for result in alone]
+    assert_matches_transformers(plain, prompts, scored, crowded)
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_a_model_that_mixes_tokens_outside_attention_is_refused(tmp_path, streng
 )
 def test_an_architecture_that_cannot_share_a_batch_is_refused(tmp_path, model_type, settings, message):
     with pytest.raises(creche.StartupError, match=f"'{model_type}' is not supported.*{message}"):
-        load(save_tiny(tmp_path, model_type, **settings))
+        load(save_tiny(tmp_path, model_type, **settings), model_impl="transformers")
 
 
 @pytest.mark.parametrize(

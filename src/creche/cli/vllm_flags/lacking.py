@@ -95,11 +95,11 @@ UNSET = ("", "none", "null", "{}", "[]")  # these ask for nothing, whatever the 
 # Our own flags: the values that only vLLM takes, by what they ask for.
 VALUES = {
     "--quantization": {
-        "that quantization; creche reads 4-bit AWQ, GPTQ and compressed-tensors, and makes int8 and int4": (
-            "aqlm auto-round bitblas bitsandbytes deepseek_v4_fp8 deepspeedfp experts_int8 fbgemm_fp8 fp8 "
-            "fp8_per_block fp8_per_channel fp8_per_tensor gguf gpt_oss_mxfp4 gptq_bitblas gptq_marlin_24 hqq "
+        "that quantization; creche reads FP8, MXFP4, AWQ, GPTQ and W4A16, and makes fp8, int8 and int4": (
+            "aqlm auto-round bitblas bitsandbytes deepseek_v4_fp8 deepspeedfp experts_int8 fbgemm_fp8 "
+            "gguf gptq_bitblas gptq_marlin_24 hqq "
             "humming inc inkling2 int8_per_channel_weight_only ipex lut_b_moe modelopt modelopt_fp4 "
-            "modelopt_int8 modelopt_mixed modelopt_mxfp8 mxfp4 mxfp4_hadamard32 mxfp8 nvfp4_per_token "
+            "modelopt_int8 modelopt_mixed modelopt_mxfp8 mxfp4_hadamard32 mxfp8 nvfp4_per_token "
             "nvfp4_weight_only online ptpc_fp8 qqq quark squeezellm torchao w4afp8"
         )
     },
