@@ -149,5 +149,5 @@ async def for_each(ranks: Iterable[int], call: Callable[[int], Awaitable[T]]) ->
     with first_error():
         async with trio.open_nursery() as nursery:
             for rank in ranks:
-                nursery.start_soon(run, rank)
+                nursery.start_soon(run, rank, name=f"rank {rank}")
     return results
