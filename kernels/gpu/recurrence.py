@@ -60,7 +60,7 @@ def delta_rule(
         enable_fp_fusion=False,
         maxnreg=255,
     )
-    launch(remember, grid, *rows, **sizes, BLOCK=LINE_BLOCK)
+    launch(remember, grid, *rows, **sizes, BLOCK=LINE_BLOCK, maxnreg=128)  # or ptxas spills on an H100
 
 
 @triton.jit
