@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 from functools import wraps
@@ -8,6 +9,7 @@ import pytest
 from creche.engine.reporting import incidents
 from creche.fuzz import Faults
 from support import MODEL, ON_GPU, servers
+from support.isolation import handed_down
 from support.preloaded import PreloadedChild
 from support.servers import server_process
 
@@ -21,13 +23,24 @@ hypothesis.settings.load_profile("seeded")
 
 gc.set_threshold(50_000)
 
+# These go first, so that no worker is left waiting for one of them at the end.
+LONGEST = (
+    "tests/fuzz/",
+    "tests/gpu/",
+    "tests/engine/processes/",
+    "tests/incidents/",
+    "tests/test_packaging.py",
+)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
+
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all of torch and transformers
-
-
-def pytest_sessionfinish():
-    gc.unfreeze()  # or Triton reports its objects as leaked
+    atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
 
 
 @pytest.fixture(autouse=True)
@@ -52,10 +65,18 @@ def preloaded(monkeypatch):
 
 
 @pytest.fixture(scope="session")
+@handed_down
 def tiny_llama(tmp_path_factory):
     from support.checkpoints import save_tiny_llama
 
     return save_tiny_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def shallow_model(tmp_path_factory):
+    from support.shallow import save_shallow
+
+    return save_shallow(tmp_path_factory.mktemp("shallow"))
 
 
 @pytest.fixture(scope="session")
@@ -72,6 +93,7 @@ def tiny_mixtral(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+@handed_down
 def tiny_awq_llama(tmp_path_factory):
     from support.checkpoints import pack_awq, save_tiny_llama
 

@@ -183,6 +183,7 @@ async def test_4_an_urgent_request_starts_at_once_and_its_victims_lose_nothing(t
             assert metric(await assert_empty(client), "vllm:num_preemptions_total") == 1
 
 
+@pytest.mark.usefixtures("preloaded")
 async def test_4_through_the_python_api(tiny_llama):
     async def urgent():
         await until(lambda: sum(r.num_output_tokens > 0 for r in engine.status().requests) == 10)

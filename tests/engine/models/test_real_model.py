@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import attrs
 import pytest
 import torch
 import trio
@@ -93,20 +94,23 @@ async def test_adapters_that_peft_made_match_the_merged_model(adapters):
         assert errors.max() < 0.002 and max(changes) > 0.1
 
 
-async def test_an_answer_has_the_same_bits_whichever_adapters_are_beside_it(adapters, solo_answers):
+async def test_an_answer_has_the_same_bits_whichever_adapters_are_beside_it(adapters):
     """The base model's are those of an engine without adapters."""
     repeat = f"{TEXT[:150]}\n\nOnce more:\n\n{TEXT[:40]}"
     sampling = Sampling(max_tokens=12, temperature=0, logprobs=2)
     on, steps = {"enable_lora": True, "lora_modules": adapters}, []
+    base = PROMPTS[0], attrs.evolve(SEEDED, max_tokens=16)
+    async with creche.open_engine(MODEL, speculation=False) as engine:
+        untuned = await engine.generate(*base)
     async with creche.open_engine(MODEL, max_loras=1, num_threads=1, speculation=False, **on) as engine:
         alone = [await engine.generate(repeat, sampling, adapter=name) for name in adapters]
     async with creche.open_engine(MODEL, max_loras=2, max_lora_rank=40, num_threads=3, **on) as engine:
         tuned = [partial(engine.generate, repeat, sampling, adapter=name) for name in reversed(adapters)]
-        *crowded, plain = await gather(*tuned, partial(engine.generate, PROMPTS[0], SEEDED))
+        *crowded, plain = await gather(*tuned, partial(engine.generate, *base))
         with engine.observe(steps.append, only=[events.Stepped]):
             drafted = await tuned[0]()
     assert [result.choices for result in reversed(crowded)] == [result.choices for result in alone]
-    assert (plain.choices, drafted.choices) == (solo_answers[0], alone[-1].choices)
+    assert (plain.choices, drafted.choices) == (untuned.choices, alone[-1].choices)
     assert len({result.logprobs[0].logprob for result in alone}) == 3
     assert any(accepted for step in steps for _, accepted in step.drafts)
 
@@ -120,7 +124,7 @@ def test_quantizing_at_load_keeps_the_model():
     assert 0.01 < errors[0] < 0.1 < errors[1] < 0.7
 
 
-async def test_a_seeded_request_is_bit_identical_alone_in_a_crowd_and_at_any_chunk_size():
+async def test_a_seeded_request_is_bit_identical_alone_in_a_crowd_and_at_any_chunk_size(shallow_model):
     sampling = Sampling(max_tokens=16, seed=3, top_k=40, logprobs=3, prompt_logprobs=1)
     other = Sampling(max_tokens=24, ignore_eos=True)
     answers = []
@@ -129,7 +133,7 @@ async def test_a_seeded_request_is_bit_identical_alone_in_a_crowd_and_at_any_chu
         {"max_num_batched_tokens": 1, "num_threads": 1},
         {"max_num_batched_tokens": 13, "num_threads": 3, "block_size": 32},
     ):
-        async with creche.open_engine(MODEL, **options) as engine:
+        async with creche.open_engine(shallow_model, **options) as engine:
             ours = partial(engine.generate, TEXT[:330], sampling)
             crowd = [partial(engine.generate, TEXT[i * 30 : i * 45], other) for i in range(1, 8)]
             answers.append(await ours())
@@ -140,10 +144,10 @@ async def test_a_seeded_request_is_bit_identical_alone_in_a_crowd_and_at_any_chu
 
 
 @pytest.fixture(scope="module")
-def solo_answers():
+def solo_answers(shallow_model):
     async def run():
         options = {"enable_prefix_caching": False, "num_scheduler_steps": 1, "speculation": False}
-        async with creche.open_engine(MODEL, **options) as engine:
+        async with creche.open_engine(shallow_model, **options) as engine:
             return [(await engine.generate(prompt, SEEDED)).choices for prompt in PROMPTS]
 
     return trio.run(run)
@@ -153,11 +157,13 @@ def solo_answers():
 @pytest.mark.parametrize("depth", [1, 2, 8])
 @pytest.mark.parametrize("caching", [True, False])
 async def test_eight_requests_in_a_pool_of_512_tokens_get_their_solo_answers(
-    solo_answers, mode, depth, caching
+    shallow_model, solo_answers, mode, depth, caching
 ):
     options = {"preemption_mode": mode, "num_scheduler_steps": depth, "enable_prefix_caching": caching}
     seen = []
-    async with creche.open_engine(MODEL, num_gpu_blocks_override=32, swap_space=0.1, **options) as engine:
+    async with creche.open_engine(
+        shallow_model, num_gpu_blocks_override=32, swap_space=0.1, **options
+    ) as engine:
         with engine.observe(seen.append):
             results = await gather(*(partial(engine.generate, prompt, SEEDED) for prompt in PROMPTS))
         await settled(engine)

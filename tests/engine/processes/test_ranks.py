@@ -17,7 +17,6 @@ from creche.engine.ipc import links
 from creche.engine.machine import gpus
 from creche.engine.startup import assemble, open_parts
 from creche.fuzz.live.spawn import is_alive
-from support import MODEL
 from support.checkpoints import save_tiny
 from support.ports import listening_addresses
 from support.simulated import gather, settled, until
@@ -38,9 +37,9 @@ def logprobs_of(result):
 @pytest.mark.parametrize("name", ["real", "tiny_mixtral", "tiny_awq_llama"])
 @pytest.mark.usefixtures("preloaded")
 async def test_a_group_matches_one_worker_and_is_bit_identical_in_a_crowd(
-    name, size, tiny_mixtral, tiny_awq_llama
+    name, size, shallow_model, tiny_mixtral, tiny_awq_llama
 ):
-    model = {"real": MODEL, "tiny_mixtral": tiny_mixtral, "tiny_awq_llama": tiny_awq_llama}[name]
+    model = {"real": shallow_model, "tiny_mixtral": tiny_mixtral, "tiny_awq_llama": tiny_awq_llama}[name]
     if name not in ANSWERS_AT_SIZE_1:
         async with creche.open_engine(model, dtype="float32") as engine:
             ANSWERS_AT_SIZE_1[name] = [await engine.generate(prompt, SAMPLING) for prompt in PROMPTS]

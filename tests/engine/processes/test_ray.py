@@ -5,12 +5,14 @@ import shutil
 import signal
 from contextlib import contextmanager
 
+import attrs
 import psutil
 import pytest
 import trio
 
 import creche
 from creche import Sampling
+from creche.engine.processes.ray import launcher
 from creche.fuzz.live.spawn import is_alive
 from support.isolation import isolated
 from support.retraining import retrained
@@ -47,7 +49,7 @@ def raylet_of(node):
 async def test_new_weights_and_a_stream_outlive_a_frozen_rank_and_the_replacement_of_a_node(
     tiny_llama, tmp_path, monkeypatch
 ):
-    sampling = Sampling(max_tokens=300, seed=1, ignore_eos=True, logprobs=0)
+    sampling = Sampling(max_tokens=120, seed=1, ignore_eos=True, logprobs=0)
     options = {"tensor_parallel_size": 3, "distributed_executor_backend": "ray", "step_timeout": 3}
     with ray_cluster() as cluster:
         monkeypatch.setenv("RAY_ADDRESS", cluster.address)
@@ -58,7 +60,7 @@ async def test_new_weights_and_a_stream_outlive_a_frozen_rank_and_the_replacemen
         second = cluster.add_node(**NODE)
         first = retrained(tiny_llama, tmp_path / "first", 1)
         async with creche.open_engine(first, placement_timeout=120, **options) as engine:
-            old = await engine.generate([1, 2, 3], sampling)
+            old = await engine.generate([1, 2, 3], attrs.evolve(sampling, max_tokens=40))
             retired = [psutil.Process(worker.pid).parent() for worker in engine.status().workers]
             await engine.update_weights(tiny_llama)
             shutil.rmtree(first)
@@ -76,14 +78,14 @@ async def test_new_weights_and_a_stream_outlive_a_frozen_rank_and_the_replacemen
 
                 await engine.pause(mode="keep")
                 cluster.remove_node(second, allow_graceful=False)
-                assert 0 < engine.status().requests[0].num_output_tokens < 300
+                assert 0 < engine.status().requests[0].num_output_tokens < 120
                 engine.resume()
                 await until(lambda: not engine.is_ready)
                 await trio.sleep(1)  # there is now no room for the lost ranks
                 third = cluster.add_node(**NODE)
                 token_ids += [token_id async for chunk in stream for token_id in chunk.token_ids]
 
-            assert tuple(token_ids) == expected.token_ids != old.token_ids
+            assert tuple(token_ids) == expected.token_ids and expected.token_ids[:40] != old.token_ids
             assert set(raylets_of(engine)) == {raylet_of(cluster.head_node), raylet_of(third)}
             workers = [psutil.Process(worker.pid) for worker in engine.status().workers]
             ours |= {*workers, *(parent for worker in workers for parent in worker.parents()[:2])}
@@ -118,7 +120,8 @@ async def test_streams_move_to_another_replica_when_a_whole_node_is_lost(tiny_ll
 @isolated
 async def test_a_cluster_that_is_not_there_is_an_error_in_bounded_time(tiny_llama, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
-    with trio.fail_after(60), pytest.raises(creche.StartupError, match=r"RAY_ADDRESS|127\.0\.0\.1:1"):
+    monkeypatch.setattr(launcher, "SLACK_S", 4)
+    with trio.fail_after(30), pytest.raises(creche.StartupError, match=r"RAY_ADDRESS|127\.0\.0\.1:1"):
         async with creche.open_engine(tiny_llama, worker_use_ray=True, placement_timeout=1):
             pass
     assert not psutil.Process().children()

@@ -50,6 +50,7 @@ async def test_16_streams_are_bit_identical_across_a_kill_a_freeze_and_the_loss_
             assert engine.status().workers[0].restarts == count and not is_alive(old)
 
 
+@pytest.mark.usefixtures("preloaded")
 @pytest.mark.restarts
 @pytest.mark.parametrize("ranks", [1, 2])
 async def test_a_stream_keeps_its_kv_through_a_kill_and_moves_when_its_replica_is_lost(tiny_llama, ranks):
@@ -74,10 +75,14 @@ async def test_a_stream_keeps_its_kv_through_a_kill_and_moves_when_its_replica_i
 
 
 @pytest.mark.usefixtures("preloaded")
-async def test_an_8000_token_prompt_is_not_a_hang():
-    async with creche.open_engine(MODEL, step_timeout=3) as engine:
-        result = await engine.generate(list(range(1000, 9000)), Sampling(max_tokens=2, ignore_eos=True))
+async def test_an_8000_token_prompt_is_not_a_hang(shallow_model):
+    """It would fit in one step, so only its cost cuts it up."""
+    options, steps = {"step_timeout": 2, "max_num_batched_tokens": 8192, "num_threads": 1}, []
+    async with creche.open_engine(shallow_model, **options) as engine:
+        with engine.observe(steps.append, only=[events.Stepped]):
+            result = await engine.generate(list(range(1000, 9000)), Sampling(max_tokens=2, ignore_eos=True))
         assert (len(result.token_ids), engine.status().workers[0].restarts) == (2, 0)
+    assert len(steps) > 3
 
 
 @pytest.mark.parametrize(
