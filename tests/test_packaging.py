@@ -27,10 +27,12 @@ def test_importing_creche_loads_neither_torch_nor_transformers():
 def test_a_wheel_built_from_the_sdist_serves_outside_the_checkout(tmp_path, tiny_llama, compiler):
     ignored = shutil.ignore_patterns(".*", "*.so", "build", "dist", "*.egg-info")
     source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
-    hasty = tmp_path / "hasty"  # optimizing for every instruction set takes minutes, and is not under test
+    hasty = tmp_path / "hasty"  # optimizing is slow, and is not under test
     hasty.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
     hasty.chmod(0o755)
     env = os.environ | dict.fromkeys(("CC", "CXX"), str(hasty) if compiler else "false")
+    if compiler:  # `make install` has built every instruction set from the same files
+        env["CRECHE_BUILD"] = "native"
     subprocess.run(
         [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, source], env=env, check=True
     )
