@@ -15,9 +15,12 @@ SOURCES := pyproject.toml constraints.txt $(wildcard setup.py kernels/cpu/*.cpp 
 serve: $(SERVABLE)
 	$(VENV)/bin/creche serve $(MODEL) $(ARGS)
 
+# Left to find plugins, pytest would import those of unrelated packages, and rewrite each of their modules.
+PYTEST := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(VENV)/bin/python -m pytest -p hypothesispytest -p timeout -p trio -p xdist
+
 test: $(INSTALLED)
 	$(VENV)/bin/python -m compileall -q engine fuzz http kernels nursery src
-	$(VENV)/bin/python -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
+	$(PYTEST) --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
 # These build and load checkpoints, which takes many seconds of imports.
 ON_CHECKPOINTS := --ignore tests/engine/models --ignore tests/engine/processes

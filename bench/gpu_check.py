@@ -14,6 +14,7 @@ tune       better tiles for kernels/gpu/tuned.py
 It exits with 1 if an answer is wrong or a phase does not finish, and with 3 if it only misses a speed.
 """
 
+import gc
 import os
 import signal
 import subprocess
@@ -63,6 +64,7 @@ def run_apart(name, limit_s, rehearse):
 
 
 def run_here(name, setting, seconds):
+    gc.set_threshold(50_000)  # or a quarter of the time that imports take goes to looking for garbage
     verdicts = Verdicts(deadline=time.monotonic() + seconds)
     resolve_name(PHASES[name][0])(setting, verdicts)
     return 1 if verdicts.num_wrong else MISSED if verdicts.num_missed and setting is ON_A_GPU else 0

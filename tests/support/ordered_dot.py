@@ -5,11 +5,14 @@ As a script, this is a loader whose workers have the same replacements.
 """
 
 import dataclasses
+import runpy
 from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
 from triton.runtime import interpreter
+
+_patch, _look_up = interpreter._patch_lang, cache(interpreter._get_np_dtype)
 
 
 def _dot(self, a, b, sums, *_):
@@ -20,15 +23,15 @@ def _dot(self, a, b, sums, *_):
 
 
 @cache
-def _patch_for_good(kernel, patch=interpreter._patch_lang):
+def _patch_for_good(kernel):
     """It would replace all of `tl` at each call of a kernel or a helper. This process never compiles one."""
-    patch(kernel)
+    _patch(kernel)
     return SimpleNamespace(restore=lambda: None)
 
 
-def _numpy_dtype(dtype, look_up=cache(interpreter._get_np_dtype)):
+def _numpy_dtype(dtype):
     """It would build its table for each value."""
-    return np.dtype(np.uint64) if dtype.scalar.is_ptr() else look_up(dtype.scalar)
+    return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _look_up(dtype.scalar)
 
 
 def install():
@@ -40,8 +43,6 @@ def install():
 
 
 if __name__ == "__main__":
-    from creche.engine.processes import loader
-
     install()
     np.seterr(all="ignore")
-    loader.main()
+    runpy.run_module("creche.engine.processes.loader_main", run_name="__main__")

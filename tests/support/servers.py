@@ -62,7 +62,8 @@ async def serving(opening_engine, http):
         nursery.start_soon(run)
         url = await urls.receive()
         limits = httpx.Limits(max_connections=None)
-        async with httpx.AsyncClient(base_url=url, timeout=60, limits=limits, trust_env=False) as client:
+        plain = {"trust_env": False, "verify": False}  # there is no TLS, and certificates take 50 ms to load
+        async with httpx.AsyncClient(base_url=url, timeout=60, limits=limits, **plain) as client:
             yield SimpleNamespace(
                 url=url,
                 port=int(url.rpartition(":")[2]),
