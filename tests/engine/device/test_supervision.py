@@ -203,6 +203,7 @@ async def test_resetting_the_cache_forgets_prefixes_and_disturbs_nobody(autojump
 
 
 @pytest.mark.parametrize("effect, timeout", [("crash", 0.003), ("hang", 1)])
+@pytest.mark.slow
 async def test_poison_whose_client_always_leaves_first_is_still_refused_in_the_end(
     autojump_clock, effect, timeout
 ):

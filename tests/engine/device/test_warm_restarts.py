@@ -128,6 +128,7 @@ async def test_a_stop_of_the_whole_machine_is_not_a_hang(autojump_clock):
 
 
 @pytest.mark.parametrize("max_restarts, most", [(10, 4), (2, 2), (0, 0)])
+@pytest.mark.slow
 async def test_a_worker_that_keeps_stalling_is_given_longer_and_never_uses_up_the_restarts(
     autojump_clock, max_restarts, most
 ):

@@ -150,6 +150,7 @@ async def test_the_fastapi_example_frees_the_request_of_a_client_that_hangs_up(r
         await serving
 
 
+@pytest.mark.slow
 def test_the_trio_engine_under_asyncio_says_what_to_use_and_asyncio_is_imported_only_on_demand():
     program = """if True:
         import sys, creche

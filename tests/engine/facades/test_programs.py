@@ -26,6 +26,7 @@ endless = creche.Sampling(max_tokens=4000, ignore_eos=True)
 @pytest.mark.parametrize(
     ("ending", "last_words"), [("", []), ("1 / 0", ["ZeroDivisionError: division by zero"])]
 )
+@pytest.mark.slow
 def test_a_program_that_ends_in_mid_stream_closes_its_engine(ending, last_words):
     program = f"{SIMULATED}\nstream = llm.stream('one', endless)\nnext(stream)\n{ending}"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)

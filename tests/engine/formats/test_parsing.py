@@ -141,6 +141,7 @@ def test_each_format_is_read_whole_and_by_the_character(calls, thinking, text, e
 
 @pytest.mark.parametrize("calls", [*FORMATS, "required", "named", None])
 @given(st.sampled_from([None, False, True]), st.lists(st.sampled_from(FRAGMENTS), max_size=14), st.data())
+@pytest.mark.slow
 def test_any_split_into_tokens_gives_what_the_whole_gives(calls, thinking, fragments, data):
     text = "".join(fragments)
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
@@ -157,6 +158,7 @@ VALUES = st.recursive(
 
 
 @given(st.dictionaries(st.from_regex("[a-z_]{1,5}", fullmatch=True), VALUES, max_size=3))
+@pytest.mark.slow
 def test_a_pythonic_call_means_what_python_wrote(arguments):
     written = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
     ((_, found),) = split("pythonic", None, [f"[f({written})]"])[2]

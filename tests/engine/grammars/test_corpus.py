@@ -23,6 +23,7 @@ def test_under_3_percent_are_refused_and_each_refusal_names_its_keyword():
 
 
 @pytest.mark.parametrize("writer", ["pydantic", "zod3", "zod4"])
+@pytest.mark.slow
 def test_every_answer_fits_the_schema_as_it_was_written(writer):
     for name, schema in CORPUS.items():
         if name.startswith(writer) and name not in REFUSED:

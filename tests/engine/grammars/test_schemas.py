@@ -266,6 +266,7 @@ def keywords(inner):
 
 @settings(max_examples=150)
 @given(keywords(st.recursive(LEAVES, keywords, max_leaves=6)))
+@pytest.mark.slow
 def test_any_answer_fits_the_original_and_no_schema_is_made_impossible(schema):
     schema = schema | {"$defs": {"d": obj(a=ref("d"), b=INT)}}
     if (said := problem(json_schema=schema)) is None:

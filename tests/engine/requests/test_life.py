@@ -189,6 +189,7 @@ async def test_status_shows_each_request_in_the_tree_and_no_prompt(autojump_cloc
 
 
 @pytest.mark.parametrize("prompts, n", [(["x" * 3000] * 16, 128), ([f"{i:04}" * 100 for i in range(100)], 1)])
+@pytest.mark.slow
 async def test_a_request_of_many_choices_lets_a_later_one_through(autojump_clock, prompts, n):
     sampling = Sampling(n=n, max_tokens=2, temperature=0, ignore_eos=True)
     hardware = SimulatedHardware(9000, tokens_per_tick=64)

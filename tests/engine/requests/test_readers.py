@@ -18,6 +18,7 @@ async def read(engine, prompt):
 
 
 @pytest.mark.parametrize("step_ticks, merges", [(4, False), (0, True)])
+@pytest.mark.slow
 async def test_tokens_merge_only_when_the_device_is_faster_than_the_readers(autojump_clock, step_ticks, merges):
     hardware = SimulatedHardware(num_blocks=1024, step_ticks=step_ticks, tokens_per_tick=1e9)
     prompts = [f"prompt {number}" for number in range(200)]

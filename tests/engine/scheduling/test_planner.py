@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 
 import attrs
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -189,7 +190,7 @@ class PlannerMachine(RuleBasedStateMachine):
             assert self.planner.pool.counts().held == self.planner.swap.pool.counts().held == 0
 
 
-TestPlanner = PlannerMachine.TestCase
+TestPlanner = pytest.mark.slow(PlannerMachine.TestCase)
 TestPlanner.settings = settings(max_examples=300, stateful_step_count=60)
 
 

@@ -97,6 +97,7 @@ async def test_streams_stay_with_their_kv_if_the_worker_is_soon_back(autojump_cl
 
 @pytest.mark.parametrize("size, keeps_kv, num_hit", [(2, True, 1), (2, False, 1), (4, True, 1), (4, False, 2)])
 @pytest.mark.parametrize("effect", ["crash", "hang"])
+@pytest.mark.slow
 async def test_poison_is_blamed_once_and_never_takes_every_replica_down(
     autojump_clock, effect, size, keeps_kv, num_hit
 ):
@@ -140,6 +141,7 @@ async def test_a_replica_out_of_restarts_leaves_the_rest_serving_until_it_is_res
         assert "injected" in str(await engine.wait_for_failure())
 
 
+@pytest.mark.slow
 async def test_a_drain_moves_waiters_lets_streams_finish_and_can_be_undone(autojump_clock):
     async def ask(prompt):
         assert (await engine.generate(prompt, LONG)).token_ids == solo(prompt, LONG)

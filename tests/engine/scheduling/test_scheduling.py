@@ -195,6 +195,7 @@ async def test_without_chunked_prefill_prompts_and_decoding_take_turns(autojump_
 @pytest.mark.parametrize("depth", [2, 8])
 @pytest.mark.parametrize("mode", ["recompute", "swap"])
 @pytest.mark.parametrize("chunked", [True, False])
+@pytest.mark.slow
 async def test_an_urgent_arrival_is_in_the_first_step_after_the_withdrawal(
     autojump_clock, depth, mode, chunked
 ):
@@ -231,6 +232,7 @@ async def test_an_urgent_arrival_takes_blocks_and_an_equal_one_waits(autojump_cl
 
 @pytest.mark.parametrize("share, low, high", [(0.85, 0.82, 0.9), (0.5, 0.47, 0.55), (0, 0.1, 0.2)])
 @pytest.mark.parametrize("chunked", [True, False])
+@pytest.mark.slow
 async def test_an_urgent_request_keeps_its_share_and_the_rest_keep_moving(
     autojump_clock, share, low, high, chunked
 ):
@@ -253,6 +255,7 @@ async def test_an_urgent_request_keeps_its_share_and_the_rest_keep_moving(
     assert min(counts) >= 4 and max(counts) - min(counts) <= 1
 
 
+@pytest.mark.slow
 async def test_a_request_that_has_waited_long_enough_goes_before_urgent_ones(autojump_clock):
     async def urgent_for_ever():
         while True:

@@ -67,6 +67,7 @@ async def short_answer_s(engine, **terms):
         (3, {}, {"data_parallel_size": 2, "max_num_seqs": 4}),
     ],
 )
+@pytest.mark.slow
 async def test_busy_tenants_get_tokens_in_proportion_to_their_weights(autojump_clock, weight, shape, options):
     async with open_engine(**options) as engine:
         async with busy(engine, "many", 48), busy(engine, Tenant("weighted", weight), 16, **shape):
@@ -75,6 +76,7 @@ async def test_busy_tenants_get_tokens_in_proportion_to_their_weights(autojump_c
     assert tokens["weighted"] / tokens["many"] == pytest.approx(weight, rel=0.1)
 
 
+@pytest.mark.slow
 async def test_an_idle_tenant_saves_up_nothing_and_a_lone_one_owes_nothing(autojump_clock):
     async with open_engine() as engine:
         await engine.generate("early", SHORT, tenant="idle")
@@ -86,6 +88,7 @@ async def test_an_idle_tenant_saves_up_nothing_and_a_lone_one_owes_nothing(autoj
 
 
 @pytest.mark.parametrize("options", [{}, {"num_blocks": 64, "max_num_seqs": 64}], ids=["slots", "blocks"])
+@pytest.mark.slow
 async def test_a_light_tenant_behind_a_heavy_one_waits_little_more_than_beside_a_full_batch(
     autojump_clock, options
 ):
@@ -131,6 +134,7 @@ async def test_a_resident_is_preempted_for_fairness_only_once_it_has_had_a_token
     assert kinds.index(events.Preempted) > kinds.index(events.Generated)
 
 
+@pytest.mark.slow
 async def test_priority_outranks_fairness_and_ever_new_names_starve_nobody(autojump_clock):
     async def nomad():
         while True:
