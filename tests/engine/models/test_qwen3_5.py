@@ -25,6 +25,7 @@ from support.checkpoints import (
     pack_awq,
     score,
 )
+from support.minifloats import pack_fp8
 from support.qwen3_5 import DENSE, MOE, SETTINGS, save_qwen3_5, save_qwen3_5_with_tower
 from support.ranks import matrices_in, run_split
 
@@ -121,6 +122,22 @@ def test_a_4_bit_checkpoint_keeps_its_heads_gates_as_floats_on_any_number_of_ran
     for size in 1, 2:
         ours = run_split(packed, size, lambda model: score(model, TOKENS), dtype="float32")
         assert_near(ours, picked(expected_logprobs(plain, TOKENS)))
+
+
+def test_an_fp8_checkpoint_as_published_matches_transformers_and_its_memory_is_foreseen(tmp_path):
+    plain, left = (
+        save_qwen3_5_with_tower(tmp_path / "plain", MOE),
+        ("in_proj_a", "in_proj_b", "shared_expert_gate"),
+    )
+    modules = [name.removesuffix(".weight") for name in load_file(plain / "model.safetensors")]
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 32]}
+    settings["modules_to_not_convert"] = [module for module in modules if module.endswith(left)]
+    model = load(
+        packed := pack_fp8(plain, tmp_path / "packed", (16, 32), settings, "weight_scale_inv", leave=left)
+    )
+    assert_scores_like(model, plain, kind=AutoModelForImageTextToText)
+    planned = size_up(find_checkpoint(str(packed), model.options).config, model.options)
+    assert planned.weight_bytes == sum(matrix.data.nbytes for matrix in matrices_in(model.decoder))
 
 
 def test_an_adapter_on_every_projection_matches_peft_on_one_rank_and_two(folder, tmp_path):
