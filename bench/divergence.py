@@ -11,25 +11,19 @@ from pydoc_data.topics import topics
 
 import click
 import torch
+from kv_types import KV_TYPES, runner_of
 from peers import LLAMA_PROGRAMS, LLAMA_SOURCE, folder_of, gguf, run
 from race import MODELS, QUANTIZED
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import creche
 from creche.engine.device.protocol import Opening, Recipe
-from creche.engine.models.checkpoint import find_checkpoint
 from creche.engine.worker.backlog import ReadyRow
-from creche.engine.worker.messages import Assignment
-from creche.engine.worker.model import load_model
-from creche.engine.worker.runner import Runner
 
 LENGTH = 256
 
 
-def creche_logits(model, quantization):
-    options = creche.Options(quantization=quantization, use_tqdm_on_load=False)
-    checkpoint = find_checkpoint(model, options)
-    runner = Runner(load_model(Assignment(checkpoint.config, tuple(map(str, checkpoint.files)), options, 64)))
+def creche_logits(model, **settings):
+    runner = runner_of(model, 64, **settings)
 
     def logits(passage):
         opening = Opening(0, tuple(passage), Recipe(max_length=LENGTH + 1))
@@ -54,7 +48,8 @@ def llama_logits(program, path):
 @click.command(help=__doc__)
 @click.argument("model", default=MODELS[0])
 @click.option("--passages", "count", type=click.IntRange(2), default=12)
-def main(model, count):
+@click.option("--kv", is_flag=True, help="Measure each type of KV, instead of the weights' types.")
+def main(model, count, kv):
     text = " ".join(" ".join(topics[name].split()) for name in sorted(topics))
     ids = AutoTokenizer.from_pretrained(model).backend_tokenizer.encode(text).ids
     passages = [ids[len(ids) * i // count :][:LENGTH] for i in range(count)]
@@ -69,6 +64,10 @@ def main(model, count):
         )
         return f"{each.mean():.3g} ± {each.std() / count**0.5:.2g}"
 
+    if kv:
+        for name in KV_TYPES:
+            click.echo(f"--kv-cache-dtype {name}: {divergence(creche_logits(model, kv_cache_dtype=name))}")
+        return
     paths = {ours: gguf(model, theirs) for ours, theirs in QUANTIZED.items()}
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "logits")
@@ -76,7 +75,7 @@ def main(model, count):
         libraries = [f"-L{LLAMA_PROGRAMS}", f"-Wl,-rpath,{LLAMA_PROGRAMS}", "-lllama"]
         run("c++", Path(__file__).with_name("llama_logits.cpp"), *headers, *libraries, "-o", program)
         for ours, theirs in QUANTIZED.items():
-            click.echo(f"creche {ours}: {divergence(creche_logits(model, ours))}")
+            click.echo(f"creche {ours}: {divergence(creche_logits(model, quantization=ours))}")
             click.echo(f"llama.cpp {theirs}: {divergence(llama_logits(program, paths[ours]))}")
 
 

@@ -65,7 +65,7 @@ print("""
 ## Lacking
 
 These stop start-up, unless the value asks for nothing: a switch that is off, `None`, `{}`, or a value in
-brackets below. `--kv-cache-dtype` may also repeat a 16-bit `--dtype`, and the flags for other revisions may
+brackets below. `--lora-dtype` may also repeat a 16-bit `--dtype`, and the flags for other revisions may
 repeat `--revision`.""")
 table(
     ("Feature", "Flags"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -81,6 +82,14 @@ LORA_MODULE = checks.Check(
     """NAME=PATH or {"name": NAME, "path": PATH}, with no = in the name""",
     lambda x: checks.text(8192).accepts(x) and all(x.partition("=")) and not x.lstrip().startswith("{"),
 )
+SKIPPED_LAYER = checks.Check(
+    "a layer's number or sliding_window",
+    lambda x: isinstance(x, str) and bool(re.fullmatch("[0-9]{1,9}|sliding_window", x)),
+)
+
+
+def _words(given: object) -> object:
+    return tuple(map(str, given)) if isinstance(given, list | tuple | range) else given
 
 
 class OptionGroup:
@@ -99,6 +108,7 @@ class Options(OptionGroup):
         "enable_prefix_caching": "Scheduling",
         "enable_lora": "Adapters",
         "step_timeout": "Supervision",
+        "kv_cache_dtype": "KV cache",
     }
 
     revision: str | None = option(None, checks.text(256), "The branch, tag or commit of a hub model.")
@@ -331,6 +341,21 @@ class Options(OptionGroup):
     )
     disable_log_stats: bool = option(False, checks.BOOLEAN, "Do not log statistics every 10 s while busy.")
 
+    kv_cache_dtype: str = option(
+        "auto",
+        checks.one_of("auto", "fp8", "fp8_e5m2", "float16", "bfloat16"),
+        "The type of the KV. `auto` follows `--dtype`. 8 bits hold twice the tokens of 16, and move answers a "
+        "little: see models.md.",
+        synonyms={"fp8_e4m3": "fp8", "half": "float16"},
+    )
+    kv_cache_dtype_skip_layers: tuple[str, ...] = option(
+        (),
+        checks.several(SKIPPED_LAYER, 4096),
+        "Layers that `--kv-cache-dtype` leaves alone: their numbers, from 0, or `sliding_window` for all that "
+        "have one.",
+        converter=_words,
+    )
+
     def __attrs_post_init__(self) -> None:
         backend = self.distributed_executor_backend
         if self.worker_use_ray and backend not in (None, "ray"):
@@ -366,6 +391,8 @@ class Options(OptionGroup):
         kind = "GPU" if on_gpu else "CPU"
         workers = f"one {kind} worker" if self.num_workers == 1 else f"{kind} workers"
         notices = [f"{name} has no effect on {workers}" for name in self.idle_flags(on_gpu)]
+        if self.kv_cache_dtype_skip_layers and self.kv_cache_dtype == "auto":
+            notices.append("--kv-cache-dtype-skip-layers has no effect without --kv-cache-dtype")
         if self.logprobs_limit != self.max_logprobs:
             notices.append(f"--max-logprobs is lowered to {MAX_LOGPROBS}, the most that creche reports")
         return notices

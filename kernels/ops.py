@@ -61,6 +61,7 @@ class Attention:
     scale: float | None = None  # of the scores; by default head_dim ** -0.5
     soft_cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is none
     sinks: Tensor | None = None  # placed: an unscaled score for each query head, with no value to go with it
+    kv_scales: Tensor | None = None  # those that the cache was written with
 
 
 CAUSAL = Attention()
@@ -176,14 +177,18 @@ class Ops(Protocol):
     def add_experts(self, out: Tensor, x: Tensor, scores: Tensor, experts: Experts) -> None:
         """out += the weighted sum of each token's experts. scores: [tokens, experts]"""
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch) -> None:
+    def rope_and_store(
+        self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch, scales: Tensor | None = None
+    ) -> None:
         """Rotate the queries and keys in place, and write the keys and values to the cache.
 
         qkv: [tokens, (heads + 2 * kv_heads) * head_dim]
         rotations: [positions, dims], cosines and then sines, for the first `dims` of each head; or none
         cache: [2, blocks, kv_heads, block_size, head_dim]; the back end may reorder the last two axes.
             The first two may have any strides that are multiples of 64 bytes.
+        scales: [2, kv_heads], placed: what each head's keys and values are divided by as they are written
 
+        In a cache of 8-bit floats, a finite number that is too large becomes the largest.
         With a cache of no heads, `qkv` holds only queries, and nothing is written.
         """
 

@@ -113,7 +113,9 @@ class ReferenceOps:
                 gated = _clamped(gate, up, experts.clamp) if experts.clamp else functional.silu(gate) * up
                 out[rows] += weights[rows, ranks, None] * _product(gated, down)
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch) -> None:
+    def rope_and_store(
+        self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch, scales: Tensor | None = None
+    ) -> None:
         _, _, num_kv_heads, block_size, head_dim = cache.shape
         heads = qkv.view(len(qkv), -1, head_dim)
         if rotations is not None:
@@ -126,8 +128,13 @@ class ReferenceOps:
 
         blocks = batch.tables[batch.table_starts + batch.positions // block_size]
         offsets = batch.positions % block_size
-        cache[0][blocks, :, offsets] = heads[:, -2 * num_kv_heads : -num_kv_heads].to(cache.dtype)
-        cache[1][blocks, :, offsets] = heads[:, -num_kv_heads:].to(cache.dtype)
+        new = heads[:, -2 * num_kv_heads :].view(-1, 2, num_kv_heads, head_dim)
+        if scales is not None:
+            new = new / scales[..., None]
+        if cache.itemsize == 1:
+            largest = torch.finfo(cache.dtype).max
+            new = new.clamp(-largest, largest).where(new.isfinite(), torch.nan)
+        cache[:, blocks, :, offsets] = new.to(cache.dtype)
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, rule: Attention = CAUSAL) -> None:
         block_size, head_dim = cache.shape[-2:]
@@ -139,7 +146,10 @@ class ReferenceOps:
             stop = int(batch.positions[row][-1]) + 1
             context = torch.arange(max(stop - count + 1 - rule.window, 0) if rule.window else 0, stop)
             blocks = batch.tables[table_start + context // block_size]
-            keys, values = (half[blocks, :, context % block_size].float().transpose(0, 1) for half in cache)
+            stored = cache[:, blocks, :, context % block_size].float()
+            if rule.kv_scales is not None:
+                stored *= rule.kv_scales[..., None]
+            keys, values = stored.movedim(0, 2)
             queries = qkv[row, : out.shape[1]].view(count, -1, head_dim).transpose(0, 1)
             out[row] = _attend(queries, keys, values, rule).transpose(0, 1).flatten(1)
 

@@ -31,7 +31,7 @@ from creche.engine.worker.gpu.cuda import Cuda, Interpreted
 from creche.engine.worker.gpu.driver import GpuDriver
 from creche.kernels.gpu.ops import TritonOps, score_width
 from creche.kernels.gpu.tiles import Chip
-from creche.kernels.ops import Batch, DeltaRule, LayerNorm
+from creche.kernels.ops import Attention, Batch, DeltaRule, LayerNorm
 from creche.kernels.recurrence import DeltaShape
 from gpu.setting import apart
 
@@ -137,6 +137,17 @@ def encoder_variants(chip):
     return {launch.variant: launch for launch in launches}
 
 
+def eight_bit_variants(chip):
+    """Attention with sinks, on a scaled cache of 8 bits. Chips before sm_89 widen those in their own way."""
+    ops = recording_ops(torch.bfloat16, chip, launches := [])
+    ids, scales = ops.empty((64,), torch.int32), ops.empty((2, 8), torch.float32)
+    out, qkv = (ops.empty((64, heads * 128), torch.bfloat16) for heads in (32, 48))
+    cache, batch = ops.empty((2, 30000, 8, 16, 128), torch.float8_e4m3fn), Batch(ids, ids, ids, ids)
+    ops.rope_and_store(qkv, ops.empty((64, 128), torch.float32), cache, batch, scales)
+    ops.attend(out, qkv, cache, batch, Attention(sinks=ops.empty((32,), torch.float32), kv_scales=scales))
+    return {launch.variant: launch for launch in launches}
+
+
 def recurrent_variants(chip, sizes):
     """The launches that Qwen3.5-35B-A3B has and Llama lacks, in steps of these sizes."""
     ops = recording_ops(torch.bfloat16, chip, launches := [])
@@ -182,7 +193,7 @@ def _compile(number):
 def compile_models(capability, chip, models):
     """Returns the compiled kernels, and the variants that a step could need and warm-up would miss."""
     pretend(capability)
-    warm = encoder_variants(chip) | recurrent_variants(chip, [2048])
+    warm = encoder_variants(chip) | eight_bit_variants(chip) | recurrent_variants(chip, [2048])
     unwarmed = recurrent_variants(chip, range(1, 40)).keys() - warm.keys()
     for model in models:
         warmed, used = variants(*model, chip)

@@ -13,7 +13,7 @@ from creche.engine.tuning import Adapter, WeightsId
 # The options that change an answer and that the model's `facts` do not already reflect.
 OPTIONS = (
     *("dtype", "quantization", "load_format", "kernels", "deterministic", "tensor_parallel_size"),
-    *("logprobs_mode", "default_chat_template_kwargs"),
+    *("logprobs_mode", "default_chat_template_kwargs", "kv_cache_dtype", "kv_cache_dtype_skip_layers"),
 )
 
 

@@ -13,6 +13,7 @@ from creche.engine.models.adapters.targets import all_adaptable
 from creche.engine.models.cache_groups import CacheGroups, group_caches
 from creche.engine.models.caches import CacheSpec, cache_specs, itemsize
 from creche.engine.models.config import ModelConfig
+from creche.engine.models.kv_types import describe_types, retyped
 from creche.engine.models.sharding import Shard, shards_of
 from creche.engine.options import Options
 from creche.kernels.choice import LOW_RANK_PANEL, MINIFLOAT_STEP, BackendError, resolve
@@ -25,6 +26,7 @@ POOL_SHARE = 0.5  # of the memory that is left; the machine has other uses for i
 GPU_SHARE = 0.9
 GPU_RESERVE_BYTES = GIB // 4  # for what CUDA allocates late
 NAMED_DTYPES = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
+NO_KV_NOTICE = "--kv-cache-dtype has no effect on an encoder, which keeps no KV."
 FOREIGN_NOTICE = (
     "This model runs on its code in transformers. Requests keep every guarantee but one: an answer's last bits "
     "may change with its company. Matrices and attention use creche's kernels; the Python between them adds "
@@ -55,8 +57,13 @@ class Sizing:
         return NAMED_DTYPES.get(self.options.dtype, self.stored_dtype)
 
     @property
-    def kv_dtype(self) -> str:
+    def precise_dtype(self) -> str:
+        """The type of the KV, unless --kv-cache-dtype gives another."""
         return "float32" if self.options.dtype == "float32" else self.dtype
+
+    @property
+    def kv_dtype(self) -> str:
+        return describe_types(self.cache_specs)
 
     @property
     def weights_format(self) -> str:
@@ -77,7 +84,7 @@ class Sizing:
     @property
     def adapter_dtype(self) -> str:
         """An adapter is small, so --dtype float32 keeps every bit of it, whatever the checkpoint's type."""
-        return self.kv_dtype
+        return self.precise_dtype
 
     @property
     def adapter_bytes(self) -> int:
@@ -93,11 +100,11 @@ class Sizing:
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
-        return cache_specs(self.shard.narrow(self.config), self.kv_dtype)
+        return self._cache_specs(self.shard.narrow(self.config))
 
     @cached_property
     def cache_groups(self) -> CacheGroups:
-        specs = cache_specs(self.config, self.kv_dtype)
+        specs = self._cache_specs(self.config)
         return group_caches(self.config, specs, self.options.block_size, self.wanted_length)
 
     @property
@@ -177,6 +184,9 @@ class Sizing:
     def max_length(self, num_blocks: int) -> int:
         return self.paging.longest(num_blocks, self.wanted_length)
 
+    def _cache_specs(self, config: ModelConfig) -> tuple[CacheSpec, ...]:
+        return retyped(cache_specs(config, self.precise_dtype), config, self.options)
+
     @property
     def _footprint(self) -> Footprint:
         float_bytes, panels = itemsize(self.dtype), Panels()
@@ -219,7 +229,8 @@ def size_up(
     stored_dtype = "bfloat16" if options.load_format == "dummy" else stored_dtype or config.dtype
     if stored_dtype not in ("bfloat16", "float16"):
         stored_dtype = "float32"
-    warning = " ".join(filter(None, [warning, FOREIGN_NOTICE if config.foreign else None])) or None
+    no_kv = NO_KV_NOTICE if config.encoding and options.kv_cache_dtype != "auto" else None
+    warning = " ".join(filter(None, [warning, FOREIGN_NOTICE if config.foreign else None, no_kv])) or None
     num_threads = max((options.num_threads or available_cores()) // num_neighbours, 1)
     return Sizing(
         config=config,

@@ -1,6 +1,6 @@
 """Assembling a decoder from a checkpoint. Each matrix is packed before the next is read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import attrs
@@ -52,6 +52,7 @@ class Assembly:
     bits: int | None  # what the layers are quantized to as they load. The embedding stays as it is
     on_read: Callable[[int], object]  # called with the number of weights in each matrix
     shard: Shard = attrs.Factory(lambda self: whole(self.config), takes_self=True)
+    kv_scales: Mapping[int, Tensor] = attrs.Factory(dict)  # placed, by layer
 
     def decoder(self, max_length: int) -> Decoder:
         config = self.config
@@ -119,6 +120,7 @@ class Assembly:
                 window=config.windows[index] if config.windows else 0,
                 scale=config.attention_scale,
                 sinks=self._sinks(attention) if config.style.has_sinks else None,
+                kv_scales=self.kv_scales.get(index),
             ),
             norm_eps=config.norm_eps,
         )

@@ -66,4 +66,4 @@ def fit_block_size(config: ModelConfig, block_size: int) -> int:
 
 
 def itemsize(dtype: str) -> int:
-    return 4 if dtype == "float32" else 2
+    return 4 if dtype == "float32" else 1 if dtype.startswith("float8") else 2

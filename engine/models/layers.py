@@ -89,7 +89,7 @@ class SelfAttention:
     ) -> None:
         if self.qk_norm is not None:
             ops.norm_heads(qkv, self.qk_norm, self.norm_eps)
-        ops.rope_and_store(qkv, self.rotations, cache, batch)
+        ops.rope_and_store(qkv, self.rotations, cache, batch, self.rule.kv_scales)
         ops.attend(attended, qkv, seen, batch, self.rule)
 
 

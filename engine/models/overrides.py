@@ -22,7 +22,8 @@ SHARED = ("tie_word_embeddings", "dtype", "torch_dtype")  # beside `text_config`
 
 
 def read_config_fields(folder: Path, overrides: Mapping[str, Any] | None) -> Fields:
-    return _overridden(read_json(folder / "config.json", Fields), dict(overrides or {}))
+    fields = _overridden(read_json(folder / "config.json", Fields), dict(overrides or {}))
+    return {name: value for name, value in fields.items() if not _quantizes_only_kv(value)}
 
 
 def read_text_fields(folder: Path, overrides: Mapping[str, Any] | None, wrapper: Wrapper) -> Fields:
@@ -33,6 +34,17 @@ def read_text_fields(folder: Path, overrides: Mapping[str, Any] | None, wrapper:
     beside = {name: value for name, value in overrides.items() if name != "model_type"}
     fields = _overridden(own, beside | _object(overrides, "text_config", "--hf-overrides"))
     return {name: value for name, value in fields.items() if name not in wrapper.ignored}
+
+
+def _quantizes_only_kv(field: object) -> bool:
+    """Such a checkpoint's weights are plain, and its scales for the KV are found among its tensors."""
+    if not (isinstance(field, dict) and field.get("kv_cache_scheme")):
+        return False
+    groups = field.get("config_groups") or {}
+    if not isinstance(groups, dict) or field.get("transform_config") or field.get("sparsity_config"):
+        return False
+    is_plain = all(isinstance(group, dict) and not group.get("weights") for group in groups.values())
+    return field.get("quant_method") == "compressed-tensors" and is_plain
 
 
 def _overridden(own: Fields, overrides: Fields) -> Fields:

@@ -24,8 +24,8 @@ TOWER = re.compile(
     r"|audio_tower|embed_vision|embed_audio)\..*"
 )
 WRAPPED = re.compile(r"^(model\.)?(language|text)_model\.")
-# Tensors that may go unread: rope tables, which we compute; scales for rounding activations and KV, which
-# we do not use; heads that only training or speculation uses; and a tower.
+# Tensors that may go unread: rope tables, which we compute; scales for activations, which we do not round,
+# and for KV that is not in 8 bits; heads that only training or speculation uses; and a tower.
 NEEDLESS = re.compile(
     r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|self_attn\.[qkv]_(scale|zero_point))"
     r"|.*[._](input|activation)_scale|.*\.self_attn\.(\w+\.)?([qkv]|kv|prob|output)_scale"

@@ -18,6 +18,7 @@ from creche.engine.models.cache_groups import CacheGroups
 from creche.engine.models.caches import CacheSpec
 from creche.engine.models.decoder import AnyDecoder, Decoder
 from creche.engine.models.identity import Identity
+from creche.engine.models.kv_scales import read_kv_scales
 from creche.engine.models.layout import EMBEDDING
 from creche.engine.models.pooling.assembly import assemble_pooling
 from creche.engine.models.pooling.model import PoolingModel
@@ -115,6 +116,8 @@ def read_decoder(
     sizing: Sizing, weights: Weights, ops: Ops, max_length: int, between_tensors: Callable[[], object]
 ) -> AnyDecoder:
     config, options, dtype = sizing.config, sizing.options, getattr(torch, sizing.dtype)
+    scales = read_kv_scales(weights, config, sizing.shard, sizing.cache_specs)
+    kv_scales = {layer: ops.place(pair) for layer, pair in scales.items()}
     tqdm.monitor_interval = 0  # tqdm's monitor is a thread, and a loader must have none when it forks
     with tqdm(
         desc="Loading weights",
@@ -134,10 +137,11 @@ def read_decoder(
         if config.foreign:
             from creche.engine.models.transformers.model import load_foreign  # takes seconds to import
 
-            decoder = load_foreign(config, options, ops, dtype=dtype, max_length=max_length, on_read=on_read)
+            foreign = load_foreign(config, options, ops, dtype=dtype, max_length=max_length, on_read=on_read)
+            decoder = attrs.evolve(foreign, kv_scales=kv_scales)
         else:
             assembly = Assembly(
-                config, weights, ops, dtype=dtype, bits=options.bits, on_read=on_read, shard=sizing.shard
+                config, weights, ops, dtype, options.bits, on_read, shard=sizing.shard, kv_scales=kv_scales
             )
             decoder = assemble_pooling(assembly, max_length) if config.pooler else assembly.decoder(max_length)
             overrides = options.hf_overrides or {}

@@ -65,7 +65,7 @@ class SegmentAttention {
  public:
   SegmentAttention(const Paged& op, const Piece& piece, const Piece& next) : op_(op), dims_(op.head_dim) {
     const int32_t start = piece.segment * kSegment;
-    const float scale = op.scale;
+    const float scale = float(op.scale) * op.key_scale(piece.queries->head / op.group()) * kLoadFactor<T>;
     queries_ = scratch<float, Query>(R * dims_);
     for (int r = 0; r < R; r++) {
       const auto [token, head] = piece.queries[r];
@@ -95,7 +95,8 @@ class SegmentAttention {
       const int64_t* strips = strips_ + p / kKeyStrip;
       const T* at[V];
       UNROLL for (int v = 0; v < V; v++) at[v] = keys + strips[v * kLanes / kKeyStrip] + (kSpan < kKeyStrip ? p % kKeyStrip : 0) + v * kLanes % kKeyStrip;
-      Vec sums[R][V] = {};
+      Vec sums[R][V];
+      UNROLL for (int v = 0; v < V; v++) UNROLL for (int r = 0; r < R; r++) sums[r][v] = hidden_nans(at[v]);
       for (int64_t d = 0; d < dims_; d += 2) {
         UNROLL for (int s = 0; s < kSpanStrips; s++) __builtin_prefetch(values + strips[s] + d * kKeyStrip, 0, 2);
         UNROLL for (int i = 0; i < 2; i++)
@@ -149,7 +150,7 @@ __attribute__((noinline)) void attend_piece(const Paged& op, const Tiling& tilin
 }
 
 // Writes the tile's output, given a function that supplies each of its pieces' partials.
-template <class Supply>
+template <class T, class Supply>
 void merge_pieces(const Paged& op, const Tiling& tiling, const QueryTile& tile, Supply supply) {
   const int64_t dims = op.head_dim;
   const Partials whole{scratch<float, QueryTile>(kTileRows * Partial::size(dims)), dims};
@@ -165,11 +166,12 @@ void merge_pieces(const Paged& op, const Tiling& tiling, const QueryTile& tile, 
       }
     }
   }
+  const float scale = op.value_scale(tile.queries->head / op.group()) * kLoadFactor<T>;
   for (int r = 0; r < tile.count; r++) {
     const auto [token, head] = tile.queries[r];
     if (op.sinks) whole[r].add_sink(op.sinks[head]);
     float* out = op.out + (token * op.num_heads + head) * dims;
-    for (int64_t d = 0; d < dims; d += kLanes) store(out + d, load(whole[r].sums() + d) / whole[r].total, dims - d);
+    for (int64_t d = 0; d < dims; d += kLanes) store(out + d, load(whole[r].sums() + d) / whole[r].total * scale, dims - d);
   }
 }
 
@@ -181,7 +183,7 @@ void attend(const Paged& op) {
   if (int64_t(tiling.tiles.size()) >= 16 * pool.size()) {
     return pool.run(tiling.tiles.size(), [&](int64_t t) {
       const Partials out{scratch<float, Partial>(tile_size), op.head_dim};
-      merge_pieces(op, tiling, tiling.tiles[t], [&](int32_t i) {
+      merge_pieces<T>(op, tiling, tiling.tiles[t], [&](int32_t i) {
         attend_piece<T>(op, tiling, i, out);
         return out;
       });
@@ -192,6 +194,6 @@ void attend(const Paged& op) {
   const Partials all{scratch<float, Partials>(tiling.pieces.size() * tile_size), op.head_dim};
   pool.run(tiling.pieces.size(), [&](int64_t i) { attend_piece<T>(op, tiling, i, all.from(i * kTileRows)); });
   pool.for_rows(tiling.tiles.size(), [&](int64_t t) {
-    merge_pieces(op, tiling, tiling.tiles[t], [&](int32_t i) { return all.from(i * kTileRows); });
+    merge_pieces<T>(op, tiling, tiling.tiles[t], [&](int32_t i) { return all.from(i * kTileRows); });
   });
 }

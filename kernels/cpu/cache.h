@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "eight_bits.h"
 #include "threads.h"
 
 constexpr int kKeyStrip = 16;  // positions; a block is a whole number of strips
@@ -23,6 +24,10 @@ struct Paged {
   double scale, soft_cap;
   int64_t block_stride;  // other layers' blocks may lie between this one's
   const float* sinks;  // for attention, if the model has them
+  const float* kv_scales;  // what each head's keys, and then each head's values, are divided by in the cache, if anything
+
+  float key_scale(int64_t kv_head) const { return kv_scales ? kv_scales[kv_head] : 1; }
+  float value_scale(int64_t kv_head) const { return kv_scales ? kv_scales[num_kv_heads + kv_head] : 1; }
 
   int32_t group() const { return int32_t(num_heads) / int32_t(num_kv_heads); }
 
@@ -41,13 +46,40 @@ struct Paged {
   }
 };
 
+// In the order of CACHE_DTYPES in ops.py.
+template <class F>
+void with_cache_type(int64_t dtype, F f) {
+  switch (dtype) {
+    case 0: return f(float{});
+    case 1: return f(Bf16{});
+    case 2: return f(F16{});
+    case 3: return f(E4m3{});
+    case 4: return f(E5m2{});
+  }
+}
+
+template <class T>
+void write_head(const Paged& op, int64_t token, int64_t kv_head) {
+  const int64_t dims = op.head_dim, position = op.positions[token], offset = position % kKeyStrip;
+  T* keys = static_cast<T*>(op.keys) + op.strip(token, kv_head, position) + offset;
+  T* values = static_cast<T*>(op.values) + op.strip(token, kv_head, position) + offset * dims;
+  const float *key = op.head(token, op.num_heads + kv_head), *value = key + op.num_kv_heads * dims;
+  const float key_scale = op.key_scale(kv_head), value_scale = op.value_scale(kv_head);
+  for (int64_t d = 0; d < dims; d++) narrow(key[d] / key_scale, keys + d * kKeyStrip);
+  for (int64_t d = 0; d < dims; d++) narrow(value[d] / value_scale, values + d);
+  if constexpr (std::is_same_v<T, E4m3>) {  // attention looks for its NaN only at the start of a key
+    for (int64_t d = 0; d < dims; d++) {
+      if (keys[d * kKeyStrip].bits == kNan8 || values[d].bits == kNan8) keys->bits = kNan8;
+    }
+  }
+}
+
 template <class T>
 void rope_and_store(const Paged& op) {
   const int64_t half = op.rotary_dim / 2;
   Pool::get().run(ceil_div(op.num_tokens, kKeyStrip), [&](int64_t task) {
     for (int64_t token = task * kKeyStrip; token < std::min((task + 1) * kKeyStrip, op.num_tokens); token++) {
-      const int32_t position = op.positions[token], offset = position % kKeyStrip;
-      const float* rotation = op.rotations + position * op.rotary_dim;
+      const float* rotation = op.rotations + op.positions[token] * op.rotary_dim;
       for (int64_t h = 0; op.rotations && h < op.num_heads + op.num_kv_heads; h++) {
         float* x = op.head(token, h);
         for (int64_t d = 0; d < half; d += kLanes) {
@@ -57,13 +89,7 @@ void rope_and_store(const Paged& op) {
           store(x + half + d, high * cos + low * sin, half - d);
         }
       }
-      for (int64_t h = 0; h < op.num_kv_heads; h++) {
-        const float *key = op.head(token, op.num_heads + h), *value = key + op.num_kv_heads * op.head_dim;
-        T* keys = static_cast<T*>(op.keys) + op.strip(token, h, position) + offset;
-        T* values = static_cast<T*>(op.values) + op.strip(token, h, position) + offset * op.head_dim;
-        for (int64_t d = 0; d < op.head_dim; d++) narrow(key[d], keys + d * kKeyStrip);
-        for (int64_t d = 0; d < op.head_dim; d++) narrow(value[d], values + d);
-      }
+      for (int64_t h = 0; h < op.num_kv_heads; h++) write_head<T>(op, token, h);
     }
   });
 }

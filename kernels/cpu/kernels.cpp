@@ -43,8 +43,8 @@ EXPORT void creche_run(const char* records, int64_t count) {
       case Call::kEmbed: embed(call.embed); break;
       case Call::kNorm: rms_norm(call.norm); break;
       case Call::kLinear: linear(call.linear); break;
-      case Call::kRope: with_dtype(call.paged.dtype, [&](auto t) { rope_and_store<decltype(t)>(call.paged); }); break;
-      case Call::kAttend: with_dtype(call.paged.dtype, [&](auto t) { attend<decltype(t)>(call.paged); }); break;
+      case Call::kRope: with_cache_type(call.paged.dtype, [&](auto t) { rope_and_store<decltype(t)>(call.paged); }); break;
+      case Call::kAttend: with_cache_type(call.paged.dtype, [&](auto t) { attend<decltype(t)>(call.paged); }); break;
       case Call::kSample: sample(call.sample); break;
       case Call::kExperts: add_experts(call.mixture); break;
       case Call::kLookup: add_lookup(call.lookup); break;

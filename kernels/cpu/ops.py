@@ -21,6 +21,7 @@ from creche.kernels.ops import CAUSAL, Attention, Batch, DeltaRule, Draw, Expert
 from creche.kernels.recurrence import L2_EPS
 
 RECORD_BYTES = 192
+CACHE_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
 
 Kind = IntEnum(
     "Kind",
@@ -133,10 +134,14 @@ class NativeOps:
         clamp = (float(experts.clamp.limit), float(experts.clamp.alpha)) if experts.clamp else ()
         self._call(Kind.EXPERTS, out, x, scores, experts.table, *routing, *clamp)
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch) -> None:
+    def rope_and_store(
+        self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch, scales: Tensor | None = None
+    ) -> None:
         table = (0, 0) if rotations is None else (rotations, rotations.shape[1])
         query_width = qkv.shape[1] - 2 * cache.shape[2] * cache.shape[4]
-        self._call(Kind.ROPE, 0, qkv, *table, *_paged(qkv, query_width, cache, batch, CAUSAL))
+        self._call(
+            Kind.ROPE, 0, qkv, *table, *_paged(qkv, query_width, cache, batch, Attention(kv_scales=scales))
+        )
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, rule: Attention = CAUSAL) -> None:
         self._call(Kind.ATTEND, out, qkv, 0, 0, *_paged(qkv, out.shape[1], cache, batch, rule))
@@ -219,9 +224,12 @@ def _paged(
     num_tokens, width = qkv.shape
     assert block_size % KEY_STRIP == 0 and batch.positions.shape[0] == num_tokens
     assert rule.sinks is None or rule.sinks.shape == (query_width // head_dim,)
+    assert rule.kv_scales is None or not num_kv_heads or rule.kv_scales.shape == (2, num_kv_heads)
+    dtype = CACHE_DTYPES.index(cache.dtype)
     return (
-        *(cache[0, 0], cache[1, 0], batch.positions, batch.table_starts, batch.tables, DTYPES[cache.dtype]),
+        *(cache[0, 0], cache[1, 0], batch.positions, batch.table_starts, batch.tables, dtype),
         *(num_tokens, query_width // head_dim, num_kv_heads, head_dim, block_size, width),
         *(rule.window, float(rule.scale or head_dim**-0.5), float(rule.soft_cap)),
-        *(cache.stride(1), 0 if rule.sinks is None else rule.sinks),
+        cache.stride(1),
+        *(0 if tensor is None else tensor for tensor in (rule.sinks, rule.kv_scales)),
     )

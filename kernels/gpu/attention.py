@@ -14,6 +14,7 @@ tokens' first splits, those of their second splits, and so on. So a tile's state
 import triton
 import triton.language as tl
 
+from creche.kernels.gpu.eight_bits import widened
 from creche.kernels.gpu.per_token import cache_offset
 
 # The maximum of no scores. It is finite, so that merging an empty split changes nothing.
@@ -83,9 +84,11 @@ def _merged(top, total, sums, next_top, next_total, next_sums):
 
 
 @triton.jit
-def _output(top, total, sums, sinks, head, live):
+def _output(top, total, sums, sinks, head, live, kv_scales, value_head):
     if sinks is not None:  # one that dwarfs every score makes the total infinite, and the output rightly zero
         total += tl.exp(tl.load(sinks + head, live, 0.0) - top)
+    if kv_scales is not None:
+        sums *= tl.load(kv_scales + value_head)
     return sums / total[:, None]
 
 
@@ -135,6 +138,7 @@ def attend(
     scale,
     soft_cap,
     sinks,
+    kv_scales,
     LINE_HEADS: tl.constexpr,  # in each line of `qkv`, which starts with the queries
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -142,6 +146,7 @@ def attend(
     BLOCK_SIZE: tl.constexpr,
     SPLIT: tl.constexpr,
     CAPPED: tl.constexpr,
+    FP8: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -151,6 +156,8 @@ def attend(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TOKENS: tl.constexpr = BM // GROUP_BLOCK
     kv_head, num_items = tl.program_id(0), tl.load(plan)
+    if kv_scales is not None:
+        scale *= tl.load(kv_scales + kv_head)
     # Hoisting addresses out of these two loops would spill registers.
     for turn in tl.range(tl.program_id(1), num_items, tl.num_programs(1), disable_licm=True):
         item = plan + 2 + num_tokens + 2 * (num_items - 1 - turn)  # from the end, where a prompt's longest are
@@ -182,7 +189,7 @@ def attend(
                     tables + table_start, p.to(tl.uint32), ours, kv_head, block_stride, BLOCK_SIZE, DIM
                 )
                 at, known = at[:, None] + d[None, :], ours[:, None] & (d < DIM)[None, :]
-                k = tl.load(keys + at, known, 0.0)
+                k = widened(tl.load(keys + at, known, 0), queries.dtype, FP8)
                 scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
                 if CAPPED:
                     scores = soft_cap * (2.0 * tl.sigmoid(2.0 * scores / soft_cap) - 1.0)
@@ -191,7 +198,7 @@ def attend(
                 higher = tl.maximum(top, tl.max(scores, 1))
                 kept, weights = tl.exp(top - higher), tl.exp(scores - higher[:, None])
                 top, total = higher, total * kept + tl.sum(weights, 1)
-                v = tl.load(values + at, known, 0.0)
+                v = widened(tl.load(values + at, known, 0), queries.dtype, FP8)
                 sums = tl.dot(weights.to(v.dtype), v, sums * kept[:, None], input_precision="ieee")
 
             # The state so far waits in its slot, since registers have no room for two.
@@ -201,10 +208,10 @@ def attend(
                 top, total, sums = _merged(old_top, old_total, old_sums, top, total, sums)
             if (own_split < 0) & (split == last_split):
                 target = out + (leader * HEADS + kv_head * GROUP) * DIM
-                attended = _output(top, total, sums, sinks, kv_head * GROUP + member, live).to(
-                    out.dtype.element_ty
-                )
-                tl.store(target + (((offset * HEADS + member) * DIM)[:, None] + d[None, :]), attended, inside)
+                head = kv_head * GROUP + member
+                attended = _output(top, total, sums, sinks, head, live, kv_scales, KV_HEADS + kv_head)
+                line = ((offset * HEADS + member) * DIM)[:, None] + d[None, :]
+                tl.store(target + line, attended.to(out.dtype.element_ty), inside)
             else:
                 tl.debug_barrier()  # other threads may still be loading the old state
                 state = own + tl.arange(0, BM) * (BD + 4)
@@ -223,6 +230,7 @@ def merge(
     num_slots,
     window,
     sinks,
+    kv_scales,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -241,6 +249,7 @@ def merge(
         own = _slot(states, num_slots, kv_head, slot + split * num_spread, GROUP_BLOCK, BD)
         next_top, next_total, next_sums = _load_state(own, member < GROUP, GROUP_BLOCK, BD)
         top, total, sums = _merged(top, total, sums, next_top, next_total, next_sums)
-    head = (token * tl.num_programs(1) + kv_head) * GROUP + member[:, None]
-    attended = _output(top, total, sums, sinks, kv_head * GROUP + member, member < GROUP)
-    tl.store(out + head * DIM + d, attended.to(out.dtype.element_ty), (member < GROUP)[:, None] & (d < DIM))
+    kv_heads, head, live = tl.num_programs(1), kv_head * GROUP + member, member < GROUP
+    attended = _output(top, total, sums, sinks, head, live, kv_scales, kv_heads + kv_head)
+    target = out + (token * kv_heads * GROUP + head[:, None]) * DIM + d
+    tl.store(target, attended.to(out.dtype.element_ty), live[:, None] & (d < DIM))

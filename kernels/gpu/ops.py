@@ -15,6 +15,7 @@ from triton import cdiv, next_power_of_2
 from creche.kernels.choice import LOW_RANK_PANEL, Activation, Clamp, Gate
 from creche.kernels.gpu import (
     attention,
+    eight_bits,
     low_rank,
     packing,
     per_token,
@@ -140,7 +141,9 @@ class TritonOps:
             routing.combine, grid, out, answers, weights, down.num_outputs, ACTIVE=active, BLOCK=ROW_BLOCK
         )
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch) -> None:
+    def rope_and_store(
+        self, qkv: Tensor, rotations: Tensor | None, cache: Tensor, batch: Batch, scales: Tensor | None = None
+    ) -> None:
         shape = _heads(qkv, cache)
         num_groups = max(shape["KV_HEADS"], 1)
         blocks = {
@@ -154,16 +157,18 @@ class TritonOps:
             grid,
             qkv,
             rotations,
+            scales,
             *_paged(cache, batch),
             **shape,
             **blocks,
+            FP8=eight_bits.FORMATS.get(cache.dtype),
             num_warps=1,
         )
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, rule: Attention = CAUSAL) -> None:
         heads = {"HEADS": out.shape[1] // cache.shape[-1], "LINE_HEADS": qkv.shape[1] // cache.shape[-1]}
         shape, num_tokens = _heads(qkv, cache) | heads, len(qkv)
-        kv_heads, dim, tiles = shape["KV_HEADS"], shape["DIM"], self._attention_tiles(shape)
+        kv_heads, dim, tiles = shape["KV_HEADS"], shape["DIM"], self._attention_tiles(shape, cache.dtype)
         plan = self._plan(batch, tiles["BM"] // tiles["GROUP_BLOCK"], kv_heads)
         num_slots = num_tokens + self._max_slots(num_tokens)
         states = self.empty((kv_heads, num_slots, tiles["GROUP_BLOCK"], tiles["BD"] + 4), torch.float32)
@@ -172,14 +177,15 @@ class TritonOps:
             attention.attend,
             (kv_heads, self._num_sharers(kv_heads) + min(num_tokens, 256)),
             *(out, states, plan, qkv, *_paged(cache, batch), num_tokens, num_slots),
-            *(rule.window, float(rule.scale or dim**-0.5), float(rule.soft_cap), rule.sinks),
+            *(rule.window, float(rule.scale or dim**-0.5), float(rule.soft_cap), rule.sinks, rule.kv_scales),
             **shape | tiles | common | {"CAPPED": rule.soft_cap > 0},
+            FP8=eight_bits.FORMATS.get(cache.dtype),
             maxnreg=255,  # or ptxas spills a few to fit more programs on a core than shared memory allows
         )
         self.launch(
             attention.merge,
             (num_tokens, kv_heads),
-            *(out, states, plan, batch.positions, num_slots, rule.window, rule.sinks),
+            *(out, states, plan, batch.positions, num_slots, rule.window, rule.sinks, rule.kv_scales),
             GROUP=shape["HEADS"] // kv_heads,
             DIM=dim,
             GROUP_BLOCK=tiles["GROUP_BLOCK"],
@@ -357,10 +363,9 @@ class TritonOps:
         """Each core runs two programs of attention at once."""
         return -(-2 * self.chip.num_cores // kv_heads)
 
-    def _attention_tiles(self, shape: dict[str, int]) -> dict[str, int]:
-        return attention_tiles(
-            self.chip, shape["HEADS"] // shape["KV_HEADS"], shape["DIM"], self.operand_dtype.itemsize
-        )
+    def _attention_tiles(self, shape: dict[str, int], stored: torch.dtype) -> dict[str, int]:
+        group, dtype = shape["HEADS"] // shape["KV_HEADS"], self.operand_dtype
+        return attention_tiles(self.chip, group, shape["DIM"], dtype.itemsize, widens=stored != dtype)
 
 
 def score_width(num_top: int) -> int:
@@ -389,4 +394,5 @@ def _heads(qkv: Tensor, cache: Tensor) -> dict[str, int]:
 
 
 def _paged(cache: Tensor, batch: Batch) -> tuple[Tensor | int, ...]:
-    return cache[0], cache[1], cache.stride(1), batch.positions, batch.table_starts, batch.tables
+    keys, values = cache.view(torch.uint8) if cache.dtype in eight_bits.FORMATS else cache
+    return keys, values, cache.stride(1), batch.positions, batch.table_starts, batch.tables

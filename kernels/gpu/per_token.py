@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from creche.kernels.gpu.eight_bits import narrowed, widened
+
 
 @triton.jit
 def embed(out, table, token_ids, width, BLOCK: tl.constexpr):
@@ -65,9 +67,16 @@ def _rotated(x, gap, inside, cos, sin):
 
 
 @triton.jit
+def _is_finite(stored, dtype: tl.constexpr, FP8: tl.constexpr):
+    """Whether all of it is, once attention has read it as `dtype`."""
+    return tl.sum(widened(stored, dtype, FP8).to(tl.float32) * 0.0) == 0.0
+
+
+@triton.jit
 def rope_and_store(
     qkv,
     rotations,
+    scales,
     keys,
     values,
     block_stride,
@@ -81,6 +90,7 @@ def rope_and_store(
     GROUP_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
     ROTARY: tl.constexpr,  # how much of each head turns
+    FP8: tl.constexpr,
 ):
     """Each program takes one token and one KV head with its queries, or with no KV heads, all the queries."""
     HALF: tl.constexpr = DIM // 2
@@ -105,16 +115,26 @@ def rope_and_store(
     tl.store(queries + gap, high.to(qkv.dtype.element_ty), inside)
 
     if KV_HEADS:
+        stored = keys.dtype.element_ty
         low, high = _rotated(heads + (HEADS + kv_head) * DIM, gap, d < HALF, cos, sin)
         value = heads + (HEADS + KV_HEADS + kv_head) * DIM
         first, second = tl.load(value, d < HALF, 0.0), tl.load(value + gap, d < HALF, 0.0)
+        first, second = first.to(tl.float32), second.to(tl.float32)
+        if scales is not None:
+            key_scale, value_scale = tl.load(scales + kv_head), tl.load(scales + KV_HEADS + kv_head)
+            low, high, first, second = (
+                low / key_scale,
+                high / key_scale,
+                first / value_scale,
+                second / value_scale,
+            )
+        first, second = narrowed(first, stored, FP8), narrowed(second, stored, FP8)
         # Attention gives weight zero to what a token cannot see, and zero times NaN is NaN. So a value that is
         # not finite is stored as zeros under a key of NaN, which spoils exactly the tokens that see it.
-        finite = tl.sum(first.to(tl.float32) * 0.0 + second.to(tl.float32) * 0.0) == 0.0
+        finite = _is_finite(first, qkv.dtype.element_ty, FP8) & _is_finite(second, qkv.dtype.element_ty, FP8)
         table = tables + tl.load(table_starts + token)
         at = cache_offset(table, position, True, kv_head, block_stride, BLOCK_SIZE, DIM) + place
-        stored = keys.dtype.element_ty
-        tl.store(keys + at, tl.where(finite, low, float("nan")).to(stored), d < HALF)
-        tl.store(keys + at + gap, high.to(stored), d < HALF)
-        tl.store(values + at, tl.where(finite, first.to(tl.float32), 0.0).to(stored), d < HALF)
-        tl.store(values + at + gap, tl.where(finite, second.to(tl.float32), 0.0).to(stored), d < HALF)
+        tl.store(keys + at, narrowed(tl.where(finite, low, float("nan")), stored, FP8), d < HALF)
+        tl.store(keys + at + gap, narrowed(high, stored, FP8), d < HALF)
+        tl.store(values + at, tl.where(finite, first, 0), d < HALF)
+        tl.store(values + at + gap, tl.where(finite, second, 0), d < HALF)

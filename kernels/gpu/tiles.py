@@ -77,14 +77,22 @@ def product_tiles(chip: Chip, product: Product) -> Tiles:
     return Tiles(bm=bm, bn=bn, num_warps=warps, num_stages=stages, spread=spread)
 
 
-def attention_tiles(chip: Chip, group: int, head_dim: int, itemsize: int) -> dict[str, int]:
-    """The same for every step, since the order of a sum across a tile follows its shape."""
+def attention_tiles(
+    chip: Chip, group: int, head_dim: int, itemsize: int, widens: bool = False
+) -> dict[str, int]:
+    """The same for every step, since the order of a sum across a tile follows its shape.
+
+    It `widens` if the cache is not of the queries' type, which takes more registers.
+    """
     bd, group_block = padded(head_dim), 1 << (group - 1).bit_length()
-    is_narrow = bd * itemsize <= 256
+    is_narrow, is_hopper = bd * itemsize <= 256, chip.shared_bytes >= Chip().shared_bytes
     # Before Hopper a product's operands are all in registers, and 64 queries would spill some.
-    bm = max(64 if is_narrow and chip.shared_bytes >= Chip().shared_bytes else 32, group_block)
-    bn = 64 if is_narrow else 32
+    bm = 64 if is_narrow and is_hopper else 32
+    bn, warps = 64 if is_narrow and (is_hopper or not widens) else 32, 4
+    if bd > 256:  # the sums alone would fill the registers of four warps
+        bm, bn, warps = 16, 32 if is_hopper else 16, 8
+    bm = max(bm, group_block)
     # Triton shares the stages between reading the block table and reading the blocks. It takes five for the
     # next tile's KV to be on its way during this tile's softmax.
     stages = 5 if 6 * bn * bd * itemsize <= chip.shared_bytes else 3
-    return {"GROUP_BLOCK": group_block, "BM": bm, "BN": bn, "BD": bd, "num_warps": 4, "num_stages": stages}
+    return {"GROUP_BLOCK": group_block, "BM": bm, "BN": bn, "BD": bd, "num_warps": warps, "num_stages": stages}

@@ -42,6 +42,11 @@ def test_it_sizes_a_model_from_its_config_alone(tmp_path, monkeypatch):
     assert report["Tokens that fit"].endswith(", and 32,768 in a request")
 
 
+def test_it_finds_room_for_twice_the_tokens_in_8_bits(tmp_path, monkeypatch):
+    _, report = doctor(tmp_path, monkeypatch, LLAMA_8B_AWQ, "--kv-cache-dtype", "fp8")
+    assert report["KV"] == "up to 4.92 GiB, float8_e4m3fn, 64.0 KiB a token"
+
+
 def test_it_counts_the_slots_for_adapters(tmp_path, monkeypatch):
     _, report = doctor(tmp_path, monkeypatch, LLAMA_8B_AWQ, "--enable-lora", "--max-loras", "8")
     assert report["Adapters"] == "up to 0.62 GiB, float16, 8 slots of rank 16"  # each has 41.9 M weights

@@ -5,7 +5,7 @@ from creche.engine.models.config import Rope
 from creche.engine.models.rope import rotations
 from creche.kernels.ops import CAUSAL, Attention, Batch
 from creche.kernels.reference import ReferenceOps
-from support.paged import SINKS, PagedCase
+from support.paged import EIGHT_BITS, SCALES, SINKS, PagedCase, check_only_its_window_is_spoiled, check_rounding
 
 LENGTHS = [1, 16, 17, 150, 63]
 
@@ -155,3 +155,24 @@ def test_a_sink_takes_its_share_of_the_weight_at_any_chunk_size(native, window):
     for got in (whole, case.run(ReferenceOps(), [100])):
         torch.testing.assert_close(got, case.expected(), atol=1e-5, rtol=1e-5)
     assert torch.equal(case.run(native, [3, 300, 528, 529]), whole)
+
+
+@pytest.mark.parametrize("dtype", EIGHT_BITS, ids=str)
+@pytest.mark.parametrize("heads, head_dim, window", [(2, 22, 0), (6, 64, 0), (14, 80, 20)])
+def test_a_cache_of_8_bits_is_scaled_saturates_and_gives_the_same_bits_at_any_chunk_size(
+    native, dtype, heads, head_dim, window
+):
+    rule = Attention(window, kv_scales=SCALES * 1.1)
+    case = PagedCase(length=300, heads=heads, head_dim=head_dim, dtype=dtype, rule=rule)
+    whole, expected = case.run(native, []), case.expected()
+    for got in (whole, case.run(ReferenceOps(), [100])):
+        torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-5)
+    assert torch.equal(case.run(native, [3, 200, 298, 299], gives_back=window > 0), whole)
+
+
+@pytest.mark.parametrize("dtype", EIGHT_BITS, ids=str)
+def test_8_bits_round_as_torch_does_and_hide_nothing_that_is_not_finite(native, dtype):
+    for ops in (native, ReferenceOps()):
+        check_rounding(ops, dtype)
+        for column, bad in [(80, torch.nan), (85, -torch.inf), (120, -torch.nan), (127, torch.inf)]:
+            check_only_its_window_is_spoiled(ops, dtype, column, bad)

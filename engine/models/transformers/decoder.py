@@ -5,7 +5,7 @@ mask for an attention function of ours, so causality, windows and caps are all a
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -49,8 +49,9 @@ class _Step:
         ops, x, cache = self.model.ops, self.x, self.caches[self.layer]
         heads = x.qkv.view(len(x.qkv), -1, cache.shape[-1])
         heads.copy_(torch.cat([query, key, value], dim=1)[0].transpose(0, 1))
-        ops.rope_and_store(x.qkv, rotations=None, cache=cache, batch=self.batch)  # the model applies its own
-        ops.attend(x.attended, x.qkv, cache, self.batch, rule)
+        scales = self.model.kv_scales.get(self.layer)
+        ops.rope_and_store(x.qkv, None, cache, self.batch, scales)  # the model has applied its own rope
+        ops.attend(x.attended, x.qkv, cache, self.batch, attrs.evolve(rule, kv_scales=scales))
         self.layer += 1
         return x.attended.view(1, len(heads), -1, cache.shape[-1])
 
@@ -96,6 +97,7 @@ class ForeignDecoder:
     ops: Ops
     max_length: int
     module: Any  # transformers' causal model
+    kv_scales: Mapping[int, Tensor] = attrs.Factory(dict)  # by layer
     _outputs_type: Any = None  # the class that its body returns
 
     @torch.no_grad()

@@ -140,7 +140,10 @@ GROUPS = (
     ),
     _tuning("pipeline parallelism", others="pp-microbatch-min-tokens"),
     _tuning("serving from several machines without Ray", others="master-addr master-port"),
-    _tuning("quantizing the KV", switches="calculate-kv-scales", others="kv-cache-dtype-skip-layers"),
+    Group(
+        "the KV's scales are the checkpoint's or 1, since scales from traffic would make answers depend on it",
+        switches="calculate-kv-scales",
+    ),
     _tuning("KV transfer", others="max-async-kv-loads-per-step max-num-inflight-kv-loads"),
     _tuning(
         "offloading",

@@ -38,7 +38,8 @@ FEATURES = {
     "replacing or sharing weights while serving": "model-share-config weight-transfer-config",
     "sleep mode": "checkpoint-prepare-on-startup=false enable-sleep-mode=false",
     "offloading": "cpu-offload-gb=0 kv-offloading-size=0 offload-group-size=0",
-    "a KV type of its own; see --dtype": "kv-cache-dtype=auto override-attention-dtype quantization-param-path",
+    "a type for attention alone; see --dtype and --kv-cache-dtype": "override-attention-dtype",
+    "the KV's scales in a file of their own; save them in the checkpoint": "quantization-param-path",
     "sizing the pool in bytes; see --num-gpu-blocks-override": "kv-cache-memory-bytes",
     "quantization settings for each layer; see --quantization": "quantization-config",
     "images, audio or video": "default-mm-loras ec-transfer-config enable-mm-embeds=false "
@@ -106,6 +107,11 @@ VALUES = {
     "--load-format": {
         "other weights than Hugging Face's safetensors": "bitsandbytes gguf ipc_cache mistral model_share "
         "modelexpress npcache pt runai_streamer_sharded sharded_state tensorizer"
+    },
+    "--kv-cache-dtype": {
+        "a KV type other than 16-bit floats, fp8 and fp8_e5m2": "fp8_ds_mla fp8_inc fp8_per_token_head "
+        "int4_per_token_head int8_per_token_head nvfp4 nvfp4_4over6 nvfp4_ds_mla turboquant_3bit_nc "
+        "turboquant_4bit_nc turboquant_k3v4_nc turboquant_k8v4 ultraquant_4bit"
     },
     "--logprobs-mode": {
         "logprobs taken after penalties, temperature, top_k and top_p": "processed_logits processed_logprobs"
@@ -200,7 +206,7 @@ def _plain(text: str) -> str:
 
 def _implied(name: str, given: Given) -> list[str]:
     """The values of a flag that only repeat what another flag has said."""
-    if name in ("--kv-cache-dtype", "--lora-dtype"):
+    if name == "--lora-dtype":
         dtype = " ".join(given.get("--dtype", ())).replace("half", "float16")
         return [dtype] if dtype in ("float16", "bfloat16") else []
     if name == "--data-parallel-size-local":
