@@ -106,6 +106,7 @@ def add_up(counts: Iterable[BlockCounts]) -> BlockCounts:
 def describe_requests(
     lives: Iterable[Life], replicas: Sequence[Replica], *, entrance_holdup: str | None
 ) -> tuple[RequestStatus, ...]:
+    now = trio.current_time()  # read once, so that the ages are in the order of arrival
     rosters = [replica.loop.planner.roster for replica in replicas]
     held = {resident.ticket: resident.lease.num_blocks for roster in rosters for resident in roster.residents}
     holdups = {ticket: why for roster in rosters for ticket, why in roster.holdups.items()}
@@ -149,7 +150,7 @@ def describe_requests(
             id=life.request.id,
             state=(state := state_of(life)),
             priority=life.request.priority,
-            age_s=trio.current_time() - life.request.arrival,
+            age_s=now - life.request.arrival,
             num_prompt_tokens=life.request.num_prompt_tokens,
             num_output_tokens=life.num_output_tokens,
             num_blocks=sum(held.get(ticket, 0) for ticket in life.tickets),

@@ -1,12 +1,14 @@
 """What the server gives the dashboard, and to whom."""
 
 import base64
+from itertools import count
 
 import pytest
 import trio
 
 from creche import events
 from creche.http.metrics.history import History
+from creche.http.operator.dashboard.state import state_of
 from support.servers import simulated_server
 
 
@@ -57,3 +59,13 @@ async def test_a_recent_mean_counts_each_wait_once_however_they_fall_into_period
             history.observe(events.Generated("a", 1, 1, None, True, wait_s))
         await trio.sleep(2)
     assert history.report()["first_token_s"]["recent"] == pytest.approx(2.6)
+
+
+async def test_requests_keep_their_order_however_long_the_status_takes(monkeypatch):
+    async with simulated_server() as server:
+        await server.engine.pause("keep")
+        async with server.engine.stream("a"), server.engine.stream("b"):
+            with monkeypatch.context() as patch:
+                patch.setattr(trio, "current_time", count(trio.current_time(), 100).__next__)
+                state = state_of(server.service, shown=())
+    assert [request.serial for request in state["status"].requests] == [1, 2]
