@@ -10,9 +10,12 @@ from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
+import triton.language as tl
 from triton.runtime import interpreter
 
 _patch, _look_up = interpreter._patch_lang, cache(interpreter._get_np_dtype)
+_make_tensor, _make_block_type = tl.tensor.__init__, tl.block_type.__init__
+_fields = {}  # of the first tensor and the first block type of each kind
 
 
 def _dot(self, a, b, sums, *_):
@@ -34,9 +37,25 @@ def _numpy_dtype(dtype):
     return np.dtype(np.uint64) if dtype.scalar.is_ptr() else _look_up(dtype.scalar)
 
 
+def _tensor(self, handle, type):
+    """It would describe the same few shapes again for each value, as would a block's type."""
+    if type.name not in _fields:
+        _make_tensor(self, handle, type)
+        _fields[type.name] = vars(self) | {"handle": None}
+    vars(self).update(_fields[type.name], handle=handle, type=type, dtype=type.scalar)
+
+
+def _block_type(self, element_ty, shape):
+    if (key := (element_ty.name, *map(int, shape))) not in _fields:
+        _make_block_type(self, element_ty, shape)
+        _fields[key] = vars(self).copy()
+    vars(self).update(_fields[key], element_ty=element_ty)
+
+
 def install():
     interpreter.InterpreterBuilder.create_dot = _dot
     interpreter._patch_lang, interpreter._get_np_dtype = _patch_for_good, _numpy_dtype
+    tl.tensor.__init__, tl.block_type.__init__ = _tensor, _block_type
     # It would check each integer sum for overflow, and then drop the verdict, since `debug` is off.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
