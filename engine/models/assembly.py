@@ -212,8 +212,8 @@ class Assembly:
         name, quant_format = projection.name, self.config.quant_format
         if quant_format and is_quantized(self.weights, quant_format, projection):
             return read_quantized(self.weights, quant_format, projection)
-        weight = self.weights.read(f"{name}.weight", projection.num_outputs, projection.num_inputs)
-        weight = weight[cut(projection.outputs), cut(projection.inputs)]
+        shape = projection.num_outputs, projection.num_inputs
+        weight = self.weights.read_part(f"{name}.weight", shape, projection.outputs, projection.inputs)
         return quantize(weight, self.bits) if self.bits and projection.quantizable else weight.to(self.dtype)
 
     def _bias(self, *parts: Projection) -> Tensor | None:

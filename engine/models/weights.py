@@ -9,6 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from creche.engine.errors import StartupError
+from creche.engine.models.layout import cut
 from creche.engine.models.tensors import MISMATCH, NEEDLESS, Entry, list_tensors, missing, plain_name
 from creche.kernels.minifloats import from_exponents
 
@@ -36,6 +37,9 @@ class Weights:
 
     def read(self, name: str, *shape: int) -> Tensor:
         return self._read(name, shape, tuple(DTYPES))
+
+    def read_part(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Tensor:
+        return self.read(name, *shape)[cut(rows), cut(columns)]
 
     def read_fp8(self, name: str, *shape: int) -> Tensor:
         """As bytes. The kernels would take FP8's two codes for NaN to be numbers, so those are refused."""
@@ -97,10 +101,17 @@ class DummyWeights(Weights):
         return torch.bfloat16
 
     def read(self, name: str, *shape: int) -> Tensor:
-        tensor = _filled(shape, _pattern(shape, torch.bfloat16).uniform_(-0.03, 0.03, generator=_seeded(name)))
+        tensor = _filled(shape, _random_floats(name, shape))
         if name.endswith(("scales", "weight_scale")):
             return tensor.abs_().mul_(0.2)
         return tensor + 1 if "norm" in name else tensor
+
+    def read_part(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> Tensor:
+        """Makes only the part. Each of Gemma 4's layers takes a thin slice of one table of billions."""
+        pattern = _random_floats(name, shape)
+        starts = (torch.arange(rows.start, rows.stop) * shape[1] + columns.start) % len(pattern)
+        lines = _filled([len(pattern) + len(columns)], pattern).unfold(0, len(columns), 1)
+        return lines[starts]
 
     def read_integers(self, name: str, *shape: int) -> Tensor:
         return _filled(
@@ -136,6 +147,10 @@ def check_finite(files: Sequence[str], dtype: str, between_tensors: Callable[[],
 def _pattern(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Drawing billions of numbers takes minutes, so a large tensor repeats a prime number of them."""
     return torch.empty(min(math.prod(shape), 1_000_003), dtype=dtype)
+
+
+def _random_floats(name: str, shape: Sequence[int]) -> Tensor:
+    return _pattern(shape, torch.bfloat16).uniform_(-0.03, 0.03, generator=_seeded(name))
 
 
 def _random_bytes(name: str, shape: Sequence[int]) -> Tensor:

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import creche
 from creche.engine.machine.sizing import size_up
+from creche.engine.models.weights import DummyWeights
 from support.checkpoints import (
     assert_scores_like,
     edit_config,
@@ -112,3 +113,10 @@ def test_what_generation_never_uses_is_skipped_but_a_classifier_is_refused(tiny_
     edit_tensors(folder, **{"score.weight": torch.ones(2, 72)})
     with pytest.raises(creche.StartupError, match="scores text and does not generate it"):
         load(folder, model_impl=model_impl)
+
+
+def test_a_part_of_a_dummy_tensor_is_made_alone_and_is_what_the_whole_has_there():
+    weights, rows, columns = DummyWeights(()), range(900, 1100), range(5, 1000)
+    part = weights.read_part("table.weight", (1200, 1001), rows, columns)
+    assert torch.equal(part, weights.read("table.weight", 1200, 1001)[900:1100, 5:1000])
+    assert weights.read_part("table.weight", (2**30, 2**20), rows, columns).shape == part.shape
