@@ -1,4 +1,4 @@
-// Dot products within each 32-bit lane: of four bytes, or of two bf16.
+// Dot products within each 32-bit lane: of four bytes, or of two bf16. And two ways to move bytes.
 //
 // The integer ones are exact, so every instruction set gets the same sums.
 #pragma once
@@ -93,3 +93,35 @@ INLINE Vec dot_bf16(Bits x, Bits w, Vec sum) {
   return madd((Vec)(x << 16), (Vec)(w << 16), madd((Vec)(x & 0xffff0000), (Vec)(w & 0xffff0000), sum));
 }
 #endif
+
+// Both of these work on each 16 bytes by themselves, as the instructions do.
+typedef uint8_t Bytes __attribute__((vector_size(4 * kLanes)));
+
+// table[index], for indices under 16.
+INLINE Bytes look_up(const uint8_t (&table)[16], Bytes index) {
+#if defined(__AVX512F__)
+  return (Bytes)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), (__m512i)index);
+#elif defined(__AVX2__)
+  return (Bytes)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), (__m256i)index);
+#elif defined(__aarch64__) && !defined(CRECHE_SHAPE_OF_AVX512)
+  return (Bytes)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)index);
+#else
+  for (int i = 0; i < 4 * kLanes; i++) index[i] = table[index[i]];
+  return index;
+#endif
+}
+
+// A byte of `a` and then one of `b`, from the first eight of each or from the second.
+INLINE Bits zip(Bytes a, Bytes b, int half) {
+#if defined(__AVX512F__)
+  return (Bits)(half ? _mm512_unpackhi_epi8((__m512i)a, (__m512i)b) : _mm512_unpacklo_epi8((__m512i)a, (__m512i)b));
+#elif defined(__AVX2__)
+  return (Bits)(half ? _mm256_unpackhi_epi8((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi8((__m256i)a, (__m256i)b));
+#elif defined(__aarch64__) && !defined(CRECHE_SHAPE_OF_AVX512)
+  return (Bits)(half ? vzip2q_u8((uint8x16_t)a, (uint8x16_t)b) : vzip1q_u8((uint8x16_t)a, (uint8x16_t)b));
+#else
+  Bytes zipped;
+  for (int i = 0; i < 4 * kLanes; i++) zipped[i] = (i % 2 ? b : a)[i / 16 * 16 + 8 * half + i % 16 / 2];
+  return (Bits)zipped;
+#endif
+}

@@ -11,6 +11,7 @@
 #include <numeric>
 
 #include "dots.h"
+#include "minifloats.h"
 #include "tile.h"
 
 constexpr int kPanelWidth = 2 * kLanes, kVectorBytes = sizeof(Vec);
@@ -220,45 +221,23 @@ struct Nibbles {
   }
 };
 
-// Floats of 8 bits (e4m3) or 4 (e2m1), with a scale for each group of inputs. The input is not rounded.
+// Floats of 8 or 4 bits, with a scale for each group of inputs. The input is not rounded.
 //
-// A column has 16 bits of codes at a time. Moved to the right place, a code is an F16 that is too small by a power of
-// two, which the input makes up for. Widening an F16 takes no longer if it is subnormal, as multiplying an fp32 would.
-// Each group is padded to whole steps, and ends with its scales: in fp32 for e4m3, and only their exponents for e2m1.
-template <int kBits>
+// Each group is padded to whole steps, holds 16 bits of each column at a time, and ends with its scales.
+template <class Codes>
 struct Minifloats {
-  static constexpr int kRows = kTileRows, kStep = 8, kPerWord = 16 / kBits, kExponentBits = kBits / 2;
-  static constexpr int kScaleBytes = kBits == 8 ? 4 : 1;
-  typedef int16_t Words __attribute__((vector_size(kVectorBytes)));
-  typedef uint8_t Exponents __attribute__((vector_size(kPanelWidth)));
+  static constexpr int kRows = kTileRows, kStep = Codes::kStep;
 
   static int64_t line_bytes(const Matrix& m) { return ceil_div(m.num_inputs, m.group_size) * round_up(m.group_size, kStep) * 4; }
 
   static void prepare(const Matrix& m, const float* x, char* line) {
-    constexpr float kShortfall = 1 << (16 - (1 << (kExponentBits - 1)));  // from the two biases of the exponent
     const int64_t padded = round_up(m.group_size, kStep);
     float* out = reinterpret_cast<float*>(line);
     for (int64_t k = 0; k < m.num_inputs; k += m.group_size, out += padded) {
       const int64_t count = std::min(m.group_size, m.num_inputs - k);
-      for (int64_t i = 0; i < count; i++) out[i] = x[k + i] * kShortfall;
+      for (int64_t i = 0; i < count; i++) out[i] = x[k + i] * Codes::kShortfall;
       std::fill(out + count, out + padded, 0.f);
     }
-  }
-
-  // The weights of input i of a step, for a whole panel.
-  static INLINE Words halves(const char* step, int i) {
-    constexpr int kGap = 5 - kExponentBits;  // between the sign and the rest
-    constexpr int16_t kMask = int16_t(0x8000 | ((1 << (kBits - 1)) - 1) << (16 - kBits - kGap));
-    const Bits words = read<Bits>(step + i / kPerWord * kVectorBytes);
-    return (Words)(words << (16 - kBits - i % kPerWord * kBits)) >> kGap & kMask;
-  }
-
-  static INLINE Vec scales(const char* at, int half) {
-    if constexpr (kBits == 8) return read<Vec>(at + half * kVectorBytes);
-    Bf16 both[kPanelWidth];
-    const Words bits = __builtin_convertvector(read<Exponents>(at), Words) << 7;
-    std::memcpy(both, &bits, sizeof both);
-    return load(both + half * kLanes);
   }
 
   template <int R, int V>
@@ -266,19 +245,15 @@ struct Minifloats {
     const float* x = reinterpret_cast<const float*>(lines);
     for (int64_t k = 0; k < m.num_inputs; k += m.group_size) {
       Vec group[R][V] = {};
-      for (const float* stop = x + m.group_size; x < stop; x += kStep, w.advance(kStep / kPerWord * kVectorBytes)) {
-        Words decoded[kStep][V / 2];  // through memory, which is quicker than parting the halves of a register
-        UNROLL for (int i = 0; i < kStep; i++) UNROLL for (int p = 0; p < V / 2; p++) decoded[i][p] = halves(w.panel(2 * p), i);
-        const F16* weights = opaque(reinterpret_cast<const F16*>(decoded));
-        UNROLL for (int i = 0; i < kStep; i++)
-          accumulate(group, x + i, stride / 4, [&](int v) LAMBDA { return load(weights + (i * V + v) * kLanes); });
-      }
+      for (const float* stop = x + m.group_size; x < stop; x += kStep, w.advance(kPanelWidth * kStep * Codes::kBits / 8))
+        Codes::step(group, x, stride / 4, w.at);
       UNROLL for (int v = 0; v < V; v++) {
-        const Vec scale = scales(w.panel(v), v % 2);
+        const Vec scale = Codes::scales(w.panel(v), v % 2);
         UNROLL for (int r = 0; r < R; r++) sums[r][v] = madd(group[r][v], scale, sums[r][v]);
       }
-      w.advance(kPanelWidth * kScaleBytes);
+      w.advance(kPanelWidth * Codes::kScaleBytes);
     }
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v += 2) Codes::sort_columns(sums[r][v], sums[r][v + 1]);
   }
 };
 
@@ -303,8 +278,8 @@ void with_format(int64_t format, F f) {
     case kInt8: return f(Integer<8>{});
     case kInt4: return f(Integer<4>{});
     case kNibbles: return f(Nibbles{});
-    case kFp8: return f(Minifloats<8>{});
-    case kMxfp4: return f(Minifloats<4>{});
+    case kFp8: return f(Minifloats<Fp8Codes>{});
+    case kMxfp4: return f(Minifloats<Mxfp4Codes>{});
     default: return with_float_format(format, f);
   }
 }
