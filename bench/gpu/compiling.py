@@ -29,9 +29,11 @@ from creche.engine.models.weights import DummyWeights
 from creche.engine.worker.adapters import AdapterSpec, AdapterStore
 from creche.engine.worker.gpu.cuda import Cuda, Interpreted
 from creche.engine.worker.gpu.driver import GpuDriver
+from creche.kernels.choice import Clamp
 from creche.kernels.gpu.ops import TritonOps, score_width
 from creche.kernels.gpu.tiles import Chip
-from creche.kernels.ops import Attention, Batch, DeltaRule, LayerNorm
+from creche.kernels.minifloats import Minifloats
+from creche.kernels.ops import Attention, Batch, DeltaRule, Experts, LayerNorm
 from creche.kernels.recurrence import DeltaShape
 from gpu.setting import apart
 
@@ -162,6 +164,25 @@ def recurrent_variants(chip, sizes):
     return {launch.variant: launch for launch in launches}
 
 
+def minifloat_variants(chip):
+    """The largest tiles, which have the fewest registers to spare, of an 8B in FP8 and of gpt-oss's experts."""
+    ops = recording_ops(torch.bfloat16, chip, launches := [])
+
+    def weight(outputs, inputs, bits, group_size):
+        scales = ops.empty((outputs, inputs // group_size), torch.float32 if bits == 8 else torch.uint8)
+        return Minifloats(ops.empty((outputs, inputs * bits // 8), torch.uint8), scales, bits, group_size)
+
+    def lines(width, dtype=torch.float32):
+        return ops.empty((2048, width), dtype)
+
+    ops.add_linear(lines(4096), lines(14336, torch.bfloat16), ops.pack(weight(4096, 14336, 8, 128)))
+    square = weight(2880, 2880, 4, 32)
+    gate_up, down = ops.pack_gated(square, square, lines(5760)[0]), ops.pack(square, lines(2880)[0])
+    experts = ops.pack_experts(Experts((gate_up,) * 32, (down,) * 32, 4, True, clamp=Clamp(7.0, 1.702)))
+    ops.add_experts(lines(2880), lines(2880, torch.bfloat16), lines(32), experts)
+    return {launch.variant: launch for launch in launches if launch.kernel.__name__ == "product"}
+
+
 def compile_all(launches):
     """Yields a `Compiled` for each launch, in order. Call it before CUDA is used, since it forks."""
     global _launches  # which the forks inherit, since kernels cannot be pickled
@@ -193,7 +214,8 @@ def _compile(number):
 def compile_models(capability, chip, models):
     """Returns the compiled kernels, and the variants that a step could need and warm-up would miss."""
     pretend(capability)
-    warm = encoder_variants(chip) | eight_bit_variants(chip) | recurrent_variants(chip, [2048])
+    warm = encoder_variants(chip) | eight_bit_variants(chip) | minifloat_variants(chip)
+    warm |= recurrent_variants(chip, [2048])
     unwarmed = recurrent_variants(chip, range(1, 40)).keys() - warm.keys()
     for model in models:
         warmed, used = variants(*model, chip)

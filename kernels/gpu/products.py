@@ -56,6 +56,10 @@ def _minifloats(
     scales += column * tl.cdiv(K, GROUP)
     if GROUP % BK == 0:
         scale = tl.load(scales + k_start // GROUP)[:, None]
+    elif BK % GROUP == 0:  # each is loaded once, and not for every byte that it scales
+        group = k_start // GROUP + tl.arange(0, BK // GROUP)[None, :, None]
+        scale = tl.load(scales[:, None, None] + group, group * GROUP < K, 0)
+        scale = tl.reshape(tl.broadcast_to(scale, (BN, BK // GROUP, GROUP // PER_BYTE)), (BN, BK // PER_BYTE))
     else:
         scale = tl.load(scales[:, None] + at[None, :] // (GROUP // PER_BYTE), inside, 0)
     if BITS == 8:
