@@ -29,6 +29,7 @@ class Template:
     shows_results: bool = True
     takes_any_id: bool = True
     takes_empty_turn: bool = True  # of the assistant's, such as one that was all reasoning
+    needs_descriptions: bool = False  # it fails on a tool that has none
 
     def fit(self, chat: Chat) -> Chat:
         messages, tools = plain_messages(chat.messages), chat.tools
@@ -38,6 +39,8 @@ class Template:
             messages = turns.with_system_first(messages)
         if tools and not self.shows_tools:
             messages, tools = turns.with_tools_told(messages, tools, chat.call_spelling), None
+        if tools and self.needs_descriptions:
+            tools = [_described(tool) for tool in tools]
         if not (self.shows_tools and self.shows_calls):
             messages = turns.with_calls_as_text(messages, chat.call_spelling)
         elif not self.shows_second_call:
@@ -54,11 +57,18 @@ class Template:
         return attrs.evolve(chat, messages=messages, tools=tools, template_kwargs=variables)
 
 
+def _described(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(tool, Mapping) or not isinstance(function := tool.get("function"), Mapping):
+        return tool
+    return {**tool, "function": {**function, "description": function.get("description") or ""}}
+
+
 def try_template(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> Template:
     """Render small chats that each use one feature, and look for a marker from that feature in the result."""
 
-    def shows(text: str, *messages: dict[str, Any], has_tools: bool = False) -> bool:
-        chat = Chat(messages, tools=[tool] if has_tools or needs_tools else None, template_kwargs=variables)
+    def shows(text: str, *messages: dict[str, Any], offered: Mapping[str, Any] | None = None) -> bool:
+        tools = [offered or tool] if offered or needs_tools else None
+        chat = Chat(messages, tools=tools, template_kwargs=variables)
         try:
             return text in tokenizer.render(chat)
         except InvalidRequestError as error:
@@ -69,10 +79,11 @@ def try_template(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> Template
     def shows_after_calls(text: str, *ids: str) -> bool:
         calls = [{"id": i, "function": {"name": "f", "arguments": {"a": f"argument-{i}"}}} for i in ids]
         results = [{"role": "tool", "name": "f", "tool_call_id": i, "content": f"result-{i}"} for i in ids]
-        return shows(text, user, {"role": "assistant", "tool_calls": calls}, *results, has_tools=True)
+        return shows(text, user, {"role": "assistant", "tool_calls": calls}, *results, offered=tool)
 
     parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": []}
     tool = {"type": "function", "function": {"name": "f", "description": "a-tool", "parameters": parameters}}
+    bare = {"type": "function", "function": {"name": "f", "parameters": parameters}}
     user, assistant, system = ({"role": r, "content": f"turn-{r}"} for r in ("user", "assistant", "system"))
     needs_tools = False
     if not shows("turn-user", user):
@@ -86,10 +97,11 @@ def try_template(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> Template
         and shows("turn-system", system | {"role": "developer"}, user),
         shows_system=shows("turn-system", system, user),
         shows_later_system=shows("turn-system", user, assistant, system, user),
-        shows_tools=shows("a-tool", user, has_tools=True),
+        shows_tools=shows("a-tool", user, offered=tool),
         shows_calls=shows_after_calls("argument-111111111", "111111111"),
         shows_second_call=shows_after_calls("argument-222222222", "111111111", "222222222"),
         shows_results=shows_after_calls("result-111111111", "111111111"),
         takes_any_id=shows_after_calls("result-call_1", "call_1"),
         takes_empty_turn=shows("turn-user", user, assistant | {"content": ""}, user),
+        needs_descriptions=not shows("turn-user", user, offered=bare),
     )
