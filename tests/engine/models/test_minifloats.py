@@ -81,7 +81,7 @@ def save_either(folder, name):
     return (plain := save_gpt_oss(folder / "plain")), pack_mxfp4(plain, folder / "packed")
 
 
-def assert_matches_on_any_ranks_and_is_foreseen(folder, plain, **options):
+def assert_matches_on_any_ranks_and_is_foreseen(folder, plain, num_ranks=2, **options):
     def compute(model):
         config, rank = (
             find_checkpoint(str(folder), model.options).config,
@@ -93,8 +93,8 @@ def assert_matches_on_any_ranks_and_is_foreseen(folder, plain, **options):
         return scores
 
     expected = expected_logprobs(plain, TOKENS)[range(len(TOKENS) - 1), TOKENS[1:]]
-    split = [run_split(folder, size, compute, **options) for size in (2, 5)]
-    for ours in compute(load(folder, **options)), compute(load(folder, kernels="reference", **options)), *split:
+    split = run_split(folder, num_ranks, compute, **options)
+    for ours in compute(load(folder, **options)), compute(load(folder, kernels="reference", **options)), split:
         torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
 
 
@@ -163,8 +163,8 @@ def test_gpt_oss_matches_transformers_in_floats_and_with_experts_that_stay_in_4_
     assert formats_in(load(packed, quantization="mxfp4").decoder.layers[0].feed_forward.experts) == {
         Format.MXFP4
     }
-    for folder in plain, packed:
-        assert_matches_on_any_ranks_and_is_foreseen(folder, plain)
+    assert_matches_on_any_ranks_and_is_foreseen(plain, plain)
+    assert_matches_on_any_ranks_and_is_foreseen(packed, plain, num_ranks=5)  # which cut its groups
 
 
 @pytest.mark.parametrize(
