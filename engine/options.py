@@ -222,7 +222,11 @@ class Options(OptionGroup):
         "The most tokens in a prompt and its answer together. By default the model's context, or the size "
         "of the pool if that is less.",
     )
-    block_size: int = option(16, checks.integer(1, 1024), "Tokens in a KV block: a multiple of 16 on a CPU.")
+    block_size: int = option(
+        16,
+        checks.integer(1, 1024),
+        "Tokens in a KV block: a multiple of 16 on a CPU. A recurrent model raises it.",
+    )
     num_gpu_blocks_override: int | None = option(
         None,
         checks.integer(1),

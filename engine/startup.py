@@ -206,7 +206,7 @@ async def assemble(parts: Parts, options: Options) -> AsyncIterator[Engine]:
                 tokenizer = await parts.load_tokenizer()
 
         wanted = options.max_model_len or parts.context_length
-        paging = Paging(options.block_size, options.max_num_batched_tokens, devices[0].info.spans)
+        paging = Paging.of(options, devices[0].info.spans)
         fits = paging.longest(min(device.info.num_blocks for device in devices), wanted)
         if fits < wanted:
             log.warning("The pool holds %d tokens, so requests are limited to that instead of %d", fits, wanted)

@@ -104,12 +104,14 @@ class Sizing:
 
     @cached_property
     def cache_groups(self) -> CacheGroups:
-        specs = self._cache_specs(self.config)
+        """Every rank must have the same, so they are chosen for the first one's part of the model."""
+        first = shards_of(self.config, self.options.tensor_parallel_size, self.options.bits)[0]
+        specs = self._cache_specs(first.narrow(self.config))
         return group_caches(self.config, specs, self.options.block_size, self.wanted_length)
 
     @property
     def paging(self) -> Paging:
-        return Paging(self.options.block_size, self.options.max_num_batched_tokens, self.cache_groups.spans)
+        return Paging.of(self.options, self.cache_groups.spans)
 
     @property
     def wanted_length(self) -> int:

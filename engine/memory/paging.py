@@ -10,6 +10,7 @@ from bisect import bisect_right
 import attrs
 
 from creche.engine.device.protocol import Span
+from creche.engine.options import Options
 
 
 @attrs.frozen
@@ -17,6 +18,11 @@ class Paging:
     block_size: int
     lead: int  # how far past the confirmed positions a table runs, unless it keeps every block
     spans: tuple[Span, ...] = ("all",)  # one for each table
+
+    @classmethod
+    def of(cls, options: Options, spans: tuple[Span, ...]) -> "Paging":
+        """A prompt has room for two steps, so that its next chunk can be queued while one is computed."""
+        return cls(options.block_size, min(options.depth, 2) * options.max_num_batched_tokens, spans)
 
     @property
     def num_tables(self) -> int:

@@ -34,7 +34,6 @@ class CacheGroups:
 def group_caches(
     config: ModelConfig, specs: Sequence[CacheSpec], block_size: int, max_length: int
 ) -> CacheGroups:
-    """`config` and `specs` are the whole model's, so that every rank gets the same groups."""
     sizes = [_aligned(spec, block_size) for spec in specs]
     kinds: dict[Span, list[int]] = {}
     for layer, span in enumerate(_spans(config, specs, max_length)):

@@ -56,7 +56,7 @@ class Planner:
         self._replica = device.replica
         self._in_flight = InFlight()
         self._costs = CostModel(device.speed)
-        self.paging = paging = Paging(options.block_size, options.max_num_batched_tokens, device.spans)
+        self.paging = paging = Paging.of(options, device.spans)
         self._batcher = Batcher(options, self._costs, paging)
         self.pool = BlockPool(device.num_blocks, keep_cached=options.enable_prefix_caching)
         self.swap = SwapSpace(device.num_host_blocks, paging, self._in_flight)
@@ -205,7 +205,7 @@ class Planner:
         unrestored = set(self._in_flight.unrestored_leases())
         self._forget_commands()
         for resident in self.roster.residents:
-            # A step overwrites a recurrent state. Its last snapshot is sound, and is in the prefix cache.
+            # A step overwrites a recurrent state. Its last snapshot is sound, and the prefix cache may have it.
             if resident.alive and (resident.lease in unrestored or self.paging.has_state):
                 self.roster.evict(resident)
             else:

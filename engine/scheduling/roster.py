@@ -145,8 +145,11 @@ class Roster:
                 continue
             lease, reach, num_lacking = resident.lease, resident.reach, 0
             if lease.length * self._block_size < (stop := max(resident.prefill_stop, reach + 1)):
+                lengths = self._paging.lengths(resident.computed, stop)
+                num_lacking = lease.shortfall(lengths)
                 # Blocks that come back while an earlier resident is short are meant for that one.
-                num_lacking = self._extend(resident, stop, 0 if num_short else self._pool.num_available)
+                if num_lacking <= self._pool.num_available and not num_short:
+                    lease.extend(lengths)
             if reach < lease.length * self._block_size:
                 ready.append(resident)
             elif reach == resident.computed:
@@ -171,17 +174,11 @@ class Roster:
             return 0
         lease, needed = resident.lease, min(resident.reach + 1 + num_positions, resident.stop)
         if needed > lease.length * self._block_size and "step" not in holdups:
-            self._extend(resident, needed, self._pool.num_available - self._num_reserved_blocks)
+            lengths = self._paging.lengths(resident.computed, needed)
+            if lease.shortfall(lengths) <= self._pool.num_available - self._num_reserved_blocks:
+                lease.extend(lengths)
         capacity = lease.length * self._block_size
         return num_positions if needed <= capacity else capacity - resident.reach - 1
-
-    def _extend(self, resident: Residency, stop: int, num_spare: int) -> int:
-        """Give it the blocks to go on towards `stop`. If those are over `num_spare`, just say how many."""
-        lengths = self._paging.lengths(resident.computed, stop)
-        if (num_new := resident.lease.shortfall(lengths)) > num_spare:
-            return num_new
-        resident.lease.extend(lengths)
-        return 0
 
     def _try_to_admit(
         self, waiter: Residency, prefix_waiters: Sequence[Residency], max_num_prefill_tokens: float
@@ -207,14 +204,22 @@ class Roster:
             return "prefix", False
         # Leave each resident its next blocks, or it could preempt the newcomer at once.
         ahead = self.residents[: bisect_left(self.residents, _queue_order(waiter), key=_queue_order)]
-        num_growing = sum(r.lease.length * self._block_size < r.stop for r in ahead)
-        num_needed, hits = start.num_new_blocks + num_growing * self._paging.num_tables, start.all_hits
+        num_needed, hits = start.num_new_blocks + sum(map(self._num_next_blocks, ahead)), start.all_hits
         if slots_short > 0 or Forecast(self._pool, hits).num_available < num_needed:
             candidates = self._candidates(waiter)
             is_coming = bool(candidates) and self._make_room(candidates, num_needed, slots_short, hits)
             return "slot" if slots_short > 0 else "blocks", is_coming
         self._grant(waiter, start)
         return None, False
+
+    def _num_next_blocks(self, resident: Residency) -> int:
+        """The most that `grow` could preempt for: those of its next chunks, or one for each table."""
+        paging, lease = self._paging, resident.lease
+        if lease.length * self._block_size >= resident.stop:
+            return 0
+        if lease.length * self._block_size >= resident.prefill_stop:
+            return paging.num_tables
+        return max(lease.shortfall(paging.lengths(resident.computed, resident.prefill_stop)), paging.num_tables)
 
     def _candidates(self, waiter: Residency) -> list[Residency]:
         """The residents that may be preempted for it, with the first to go last."""

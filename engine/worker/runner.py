@@ -65,8 +65,10 @@ class Runner:
         self._reports_logits = options.reports_logits
 
         self.store = model.store or model.make_store(ops.empty, driver.swap_space)
-        groups, table_length = model.cache_groups, -(-decoder.max_length // options.block_size)
-        self._tables = BlockTables(options.num_slots, table_length, len(groups.spans), self.store.padding_block)
+        # Ranks must agree on this, and `decoder.max_length` depends on the memory that each one found.
+        table_length = -(-(options.max_model_len or config.context_length) // options.block_size)
+        groups = model.cache_groups
+        self._tables = BlockTables(options.num_slots, table_length, len(groups.spans))
         planes = self._tables.planes
 
         max_tokens = options.max_num_batched_tokens

@@ -32,15 +32,12 @@ class Placement:
 
 
 class BlockTables:
-    def __init__(
-        self, max_rows: int, max_table_length: int, num_tables: int = 1, padding_block: int = 0
-    ) -> None:
+    def __init__(self, max_rows: int, max_table_length: int, num_tables: int = 1) -> None:
         starts = range(1, 1 + max_rows * max_table_length, max_table_length)
         plane_length = starts.stop + -starts.stop % ALIGNMENT
         self.buffer_length = num_tables * plane_length
         self.planes = range(0, self.buffer_length, plane_length)  # where each begins
         self._max_length = num_tables * max_table_length
-        self._padding_block = padding_block
         self._unused = [_Part(start) for start in reversed(starts)]
         self._parts: OrderedDict[int, _Part] = OrderedDict()  # by residency, least recently used first
 
@@ -65,8 +62,8 @@ class BlockTables:
             first = plane + part.start + part.num_written // len(self.planes)
             blocks = part.table[part.num_written + plane_number :: len(self.planes)]
             placement.indices.extend(range(first, first + len(blocks)))
-            # The kernels may touch a block that is behind a window, though they use nothing from it.
-            placement.blocks.extend([self._padding_block if block is None else block for block in blocks])
+            # Kernels may read a block behind a window, and use nothing from it. Every rank has a block 0.
+            placement.blocks.extend([block or 0 for block in blocks])
         part.num_written = len(part.table)
 
     def _part_for(self, residency_id: int) -> _Part:

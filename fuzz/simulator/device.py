@@ -51,7 +51,7 @@ TICK_S = 1 / 1024  # times are whole ticks, so that events coincide; a power of 
 class SimulatedHardware:
     """Opens simulated devices. A step takes `step_ticks`, and one more for every `tokens_per_tick`."""
 
-    num_blocks: int = 256
+    num_blocks: int = 256  # for each of the `spans`
     num_host_blocks: int = 256
     step_ticks: int = 4
     tokens_per_tick: float = 1

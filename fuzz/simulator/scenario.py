@@ -9,6 +9,7 @@ import attrs
 from creche.engine.device.protocol import Span
 from creche.engine.grammars.structured import Structured
 from creche.engine.memory.paging import Paging
+from creche.engine.options import Options
 from creche.engine.pooler import Pooler
 from creche.engine.requests.sampling import Sampling
 from creche.engine.requests.tenant import Tenant
@@ -122,9 +123,20 @@ def _with_spans(rng: random.Random, scenario: Scenario, max_length: int) -> Scen
     spans = rng.choice(choices)
     options = {"max_model_len": max_length} | options
     if rng.random() < 0.6 and not scenario.hardware.get("pooler"):
-        paging = Paging(options["block_size"], options["max_num_batched_tokens"], spans)
+        paging = Paging.of(Options(**options), spans)
         options["num_gpu_blocks_override"] = -(-paging.most_blocks(max_length) // len(spans))
-    return attrs.evolve(scenario, options=options, hardware=scenario.hardware | {"spans": spans})
+
+    def lengthened(client: Client) -> Client:
+        """A prompt of several steps has to get more blocks for its windows as it goes."""
+        room = options["max_model_len"] - len(client.prompt) - (client.sampling.max_tokens or 0)
+        if client.poison or room <= 0 or rng.random() > 0.15:
+            return client
+        return attrs.evolve(
+            client, prompt=(*rng.choices(LETTERS, k=rng.randrange(min(room, 100))), *client.prompt)
+        )
+
+    clients, hardware = tuple(map(lengthened, scenario.clients)), scenario.hardware | {"spans": spans}
+    return attrs.evolve(scenario, options=options, hardware=hardware, clients=clients)
 
 
 def _fine_tuned(rng: random.Random, scenario: Scenario) -> Scenario:

@@ -312,12 +312,14 @@ class Monitor(Watcher):
                     )
 
     def _check_spans(self) -> None:
-        """However long a choice is, a window holds only its own width, a step's tokens and three odd blocks."""
+        """However long a choice is, a window holds only its own width, two steps and three odd blocks."""
         size = self._options.block_size
         for number, span in enumerate(self._planner.paging.spans):
             for resident in self._planner.roster.residents if span != "all" else ():
                 held = [block for block in resident.lease.tables[number] if block is not None]
-                most = (span if isinstance(span, int) else 1) + self._options.max_num_batched_tokens + 3 * size
+                most = (
+                    (span if isinstance(span, int) else 1) + 2 * self._options.max_num_batched_tokens + 3 * size
+                )
                 if len(held) * size > most:
                     self._journal.violate_at_end("a window kept its old blocks", resident.ticket.request_id)
 

@@ -1,11 +1,15 @@
 import attrs
 import pytest
+from transformers import AutoConfig
 
 import creche
 from creche.engine.events import MAX_DRAFT_TOKENS
 from creche.engine.machine.sizing import size_up
 from creche.engine.models.config import ModelConfig, Rope
+from creche.engine.models.recognition import read_model_config
+from creche.engine.worker.runner import Runner
 from creche.kernels.choice import MAX_REWIND
+from support.checkpoints import GEMMA3, load, save_tiny
 
 
 def gemma(num_layers, num_kv_heads, head_dim, window):
@@ -40,3 +44,18 @@ def test_a_window_that_no_request_can_pass_needs_no_table_of_its_own():
 
 def test_a_recurrent_state_can_go_back_over_the_longest_draft():
     assert MAX_REWIND >= MAX_DRAFT_TOKENS
+
+
+def test_ranks_that_found_different_room_lay_out_their_tables_alike(tmp_path):
+    folder = save_tiny(tmp_path, "gemma3_text", **GEMMA3)
+    small, large = (load(folder, num_gpu_blocks_override=count) for count in (10, 100))
+    assert small.decoder.max_length < large.decoder.max_length
+    assert Runner(small)._tables.planes == Runner(large)._tables.planes
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_blocks_are_nearly_full_even_where_ranks_outnumber_kv_heads(tmp_path, ranks):
+    AutoConfig.for_model("qwen3_5_moe_text", dtype="bfloat16").save_pretrained(tmp_path)
+    sizing = size_up(read_model_config(tmp_path), creche.Options(block_size=512, tensor_parallel_size=ranks))
+    used = sum(spec.block_bytes(512) for spec in sizing.cache_specs)
+    assert sizing.block_bytes * sizing.paging.num_tables < 1.2 * used

@@ -8,7 +8,7 @@ import trio
 from creche import Sampling, Structured, events
 from creche.fuzz import Faults, SimulatedHardware, open_simulated_engine
 from creche.fuzz.simulator.device import TICK_S
-from support.simulated import gather, settled, solo, until
+from support.simulated import Tap, gather, settled, solo, until
 
 PROMPT = [97 + i * i % 26 for i in range(1000)]
 SAMPLING = Sampling(max_tokens=200, seed=1, ignore_eos=True)
@@ -27,15 +27,15 @@ async def test_a_long_request_holds_only_the_last_blocks_of_its_windows(autojump
             result = await engine.generate(PROMPT, SAMPLING)
         await settled(engine)
     assert result.token_ids == solo(PROMPT, SAMPLING)
-    # 75 blocks of full attention. Each window has 3 behind an edge, the one after it and a step's 4.
-    assert 75 < max(held) <= 75 + 5 * 8
+    # 75 blocks of full attention. Each window has 3 behind an edge, the one after it and 8 for two steps.
+    assert 75 < max(held) <= 75 + 5 * 12
 
 
 async def test_a_request_may_be_longer_than_a_pool_that_only_holds_windows(autojump_clock):
-    async with open_engine((40,), num_blocks=8) as engine:
+    async with open_engine((40,), num_blocks=12) as engine:
         assert (await engine.generate(PROMPT, SAMPLING)).token_ids == solo(PROMPT, SAMPLING)
-    async with open_engine((40,), num_blocks=7) as engine:
-        assert engine.max_model_len == 7 * 16
+    async with open_engine((40,), num_blocks=11) as engine:
+        assert engine.max_model_len == 11 * 16
 
 
 @pytest.mark.parametrize("spans", SPANS)
@@ -111,3 +111,34 @@ async def test_a_state_survives_a_row_that_is_computed_again_because_its_mask_wa
         async with open_simulated_engine(hardware, max_num_batched_tokens=7) as engine:
             answers.append([(await engine.generate(PROMPT[n : 2 * n], sampling)).text for n in range(40, 47)])
     assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("spans", [(256,), ("all", *[256] * 5)])
+async def test_a_prompt_that_preempts_for_its_next_chunk_gets_its_victims_blocks(autojump_clock, spans):
+    """If the victim could come straight back, the two would take turns for ever with no step between."""
+    sampling, preemptions = Sampling(max_tokens=10, seed=1, ignore_eos=True), []
+
+    def count(event):
+        preemptions.append(event)
+        if len(preemptions) > 20:
+            scope.cancel()
+
+    async def later(prompt, delay_s):
+        await trio.sleep(delay_s)
+        return (await engine.generate(prompt, sampling)).token_ids
+
+    prompts = [[n] * length for n, length in enumerate([180, 40, 60, 70])]
+    async with open_engine(spans, num_blocks=14) as engine:
+        with trio.CancelScope() as scope, engine.observe(count, only=(events.Preempted,)):
+            answers = await gather(*(partial(later, prompt, n * TICK_S) for n, prompt in enumerate(prompts)))
+    assert not scope.cancel_called and answers == [solo(prompt, sampling) for prompt in prompts]
+
+
+async def test_windows_do_not_cut_a_prompts_chunks_short(autojump_clock):
+    counts = []
+    for spans in ("all",), ("all", 40):
+        hardware, tap = SimulatedHardware(tokens_per_tick=64, spans=spans), Tap()
+        async with open_simulated_engine(hardware, wrap=tap, max_num_batched_tokens=60) as engine:
+            await engine.generate(PROMPT, Sampling(max_tokens=1))
+        counts.append(len(tap.steps))
+    assert counts[0] == counts[1]

@@ -36,12 +36,12 @@ def test_only_new_blocks_are_written():
     assert placer.place([row]).blocks == [9]
 
 
-def test_each_of_several_tables_has_its_own_plane_and_a_missing_block_is_the_padding():
-    placer = BlockTables(MAX_ROWS, MAX_LENGTH, num_tables=2, padding_block=99)
+def test_each_of_several_tables_has_its_own_plane_and_a_missing_block_is_the_first():
+    placer = BlockTables(MAX_ROWS, MAX_LENGTH, num_tables=2)
     row, buffer = SimpleNamespace(residency_id=0, block_table=[]), {}
     for blocks in [1, None, 2, 5], [3, 6]:
         row.block_table += blocks
         placement = placer.place([row])
         buffer.update(zip(placement.indices, placement.blocks, strict=True))
     tables = [[buffer[plane + placement.starts[0] + i] for i in range(3)] for plane in placer.planes]
-    assert tables == [[1, 2, 3], [99, 5, 6]]
+    assert tables == [[1, 2, 3], [0, 5, 6]]
