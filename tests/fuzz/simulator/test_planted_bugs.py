@@ -156,7 +156,7 @@ def a_window_given_back_a_block_too_soon(real, self, computed):
     return self.first_needed(computed + 1)
 
 
-@bug(Lease, "trim", "kept its old blocks", needs=has_window, likely=130)
+@bug(Lease, "trim", "kept its old blocks", needs=has_window, likely=43)
 def a_window_that_gives_nothing_back(real, self, firsts):
     pass
 
