@@ -18,7 +18,7 @@ from transformers import AutoConfig
 
 import creche
 from creche.engine.machine.sizing import size_up
-from creche.engine.models.caches import StateSpec
+from creche.engine.models.caches.specs import StateSpec
 from creche.engine.models.recognition import read_model_config
 
 NUM_ROUNDS, NUM_TOKENS = 5, 16

@@ -11,7 +11,7 @@ from race import MODELS
 
 import creche
 from creche.engine.device.protocol import Opening, Recipe
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from creche.engine.worker.backlog import ReadyRow
 from creche.engine.worker.messages import Assignment
 from creche.engine.worker.model import load_model

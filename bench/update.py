@@ -19,7 +19,7 @@ from servers import open_server
 
 import creche
 from creche.bench.presets import fresh
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 
 NUM_UPDATES, NUM_STREAMS, QUIET_S = 5, 4, 4
 

@@ -26,10 +26,10 @@ from creche.engine.grammars.compiler import Vocabulary
 from creche.engine.machine.resources import available_cores, available_memory_bytes
 from creche.engine.memory.paging import Paging
 from creche.engine.models.adapters.reading import read_adapter
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.hub import token_of
+from creche.engine.models.checkpoints.succession import architecture_of
 from creche.engine.models.config import GenerationConfig, ModelConfig
-from creche.engine.models.hub import token_of
-from creche.engine.models.succession import architecture_of
 from creche.engine.options import Options
 from creche.engine.pooler import Pooler
 from creche.engine.processes.fleet import open_fleet

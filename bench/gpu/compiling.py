@@ -21,11 +21,11 @@ from triton.backends.compiler import GPUTarget
 
 import creche
 from creche.engine.models.adapters.targets import adaptable
-from creche.engine.models.assembly import Assembly
-from creche.engine.models.layers import Activations
+from creche.engine.models.checkpoints.weights import DummyWeights
+from creche.engine.models.native.assembly import Assembly
+from creche.engine.models.native.layers import Activations
+from creche.engine.models.native.sharding import whole
 from creche.engine.models.recognition import read_model_config
-from creche.engine.models.sharding import whole
-from creche.engine.models.weights import DummyWeights
 from creche.engine.worker.adapters import AdapterSpec, AdapterStore
 from creche.engine.worker.gpu.cuda import Cuda, Interpreted
 from creche.engine.worker.gpu.driver import GpuDriver

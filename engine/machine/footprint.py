@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import attrs
 
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.layout import (
+from creche.engine.models.native.layout import (
     HEAD_BITS,
     Projection,
     dense_of,
@@ -15,8 +15,8 @@ from creche.engine.models.layout import (
     layer_of,
     own_group_size,
 )
+from creche.engine.models.native.sharding import Shard
 from creche.engine.models.pooling.encoders import encoder_layer_of
-from creche.engine.models.sharding import Shard
 from creche.kernels.choice import GROUP_SIZE
 
 GROUP_BYTES = 4  # the scale and the zero of a group of quantized weights

@@ -10,11 +10,11 @@ from creche.engine.machine.gpus import Gpu
 from creche.engine.machine.resources import available_cores
 from creche.engine.memory.paging import Paging
 from creche.engine.models.adapters.targets import all_adaptable
-from creche.engine.models.cache_groups import CacheGroups, group_caches
-from creche.engine.models.caches import CacheSpec, cache_specs, itemsize
+from creche.engine.models.caches.dtypes import describe_types, retyped
+from creche.engine.models.caches.groups import CacheGroups, group_caches
+from creche.engine.models.caches.specs import CacheSpec, cache_specs, itemsize
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.kv_types import describe_types, retyped
-from creche.engine.models.sharding import Shard, shards_of
+from creche.engine.models.native.sharding import Shard, shards_of
 from creche.engine.options import Options
 from creche.kernels.choice import LOW_RANK_PANEL, MINIFLOAT_STEP, BackendError, resolve
 from creche.kernels.cpu.library import load_library, usable_libraries

@@ -10,8 +10,8 @@ import attrs
 from creche.engine.control.updates import StageWeights
 from creche.engine.machine.gpus import choose_gpus, wants_gpu
 from creche.engine.machine.sizing import size_up
-from creche.engine.models.sharding import shards_of
-from creche.engine.models.succession import Incumbent
+from creche.engine.models.checkpoints.succession import Incumbent
+from creche.engine.models.native.sharding import shards_of
 from creche.engine.processes.hosts import Hosts
 from creche.engine.processes.launchers import Launcher, LocalLauncher
 from creche.engine.processes.loaders import Edition, Loaders

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from creche.engine.errors import StartupError
 from creche.engine.ipc import links, wire
-from creche.engine.models.identity import files_of, unchanged
+from creche.engine.models.checkpoints.identity import files_of, unchanged
 from creche.engine.worker.audition import audit
 from creche.engine.worker.loop import serve
 from creche.engine.worker.messages import Assignment, Audition, Begin, Join, ModelReport

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from creche.engine.device.protocol import DeviceLostError, Message
 from creche.engine.errors import StartupError
 from creche.engine.ipc.children import describe_exit
-from creche.engine.models.identity import Identity
+from creche.engine.models.checkpoints.identity import Identity
 from creche.engine.processes.hosts import Hosts
 from creche.engine.processes.launchers import Launcher, Loader
 from creche.engine.worker.messages import Assignment, Audition, ModelReport

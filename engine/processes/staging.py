@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from creche.engine.control.updates import Staged
 from creche.engine.errors import InvalidRequestError, StartupError
-from creche.engine.models.hub import token_of
-from creche.engine.models.succession import Incumbent, Successor, find_successor
+from creche.engine.models.checkpoints.hub import token_of
+from creche.engine.models.checkpoints.succession import Incumbent, Successor, find_successor
 from creche.engine.processes.loaders import Edition, Loaders, for_each
 from creche.engine.processes.threads import in_thread
 from creche.engine.processes.workers import Workers

@@ -9,9 +9,9 @@ from torch import Tensor
 from creche.engine.device.protocol import Fill
 from creche.engine.models.adapters import pieces
 from creche.engine.models.adapters.targets import Parts
-from creche.engine.models.decoder import AnyDecoder, Decoder
-from creche.engine.models.layers import DeltaNet, Layer, Mlp, SparseMlp
-from creche.engine.models.layout import Projection, cut
+from creche.engine.models.native.decoder import AnyDecoder, Decoder
+from creche.engine.models.native.layers import DeltaNet, Layer, Mlp, SparseMlp
+from creche.engine.models.native.layout import Projection, cut
 from creche.engine.models.pooling.model import PoolingModel
 from creche.engine.options import Options
 from creche.kernels.low_rank import LowRank

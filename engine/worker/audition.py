@@ -7,8 +7,8 @@ from tokenizers import Tokenizer
 from creche.engine.errors import StartupError, first_line
 from creche.engine.machine.resources import available_memory_bytes
 from creche.engine.machine.sizing import GIB, RESERVE_BYTES, Sizing
-from creche.engine.models.identity import Identity, files_of, unchanged
-from creche.engine.models.weights import check_finite
+from creche.engine.models.checkpoints.identity import Identity, files_of, unchanged
+from creche.engine.models.checkpoints.weights import check_finite
 from creche.engine.worker.messages import Audition
 from creche.engine.worker.model import open_weights, read_decoder
 from creche.kernels.ops import Matrix, Weight

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from creche.engine.models.decoder import AnyDecoder
+from creche.engine.models.native.decoder import AnyDecoder
 from creche.engine.options import Options
 from creche.engine.worker.sampler import Line, Reading, read_logits
 

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from creche.engine.device.protocol import Message, Transfer
 from creche.engine.grammars.compiler import Vocabulary
 from creche.engine.machine.gpus import Gpu
+from creche.engine.models.checkpoints.identity import Identity
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.identity import Identity
 from creche.engine.options import Options
 
 

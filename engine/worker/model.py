@@ -13,18 +13,18 @@ from creche.engine.grammars.compiler import Matchers
 from creche.engine.machine.resources import available_memory_bytes, return_freed_memory
 from creche.engine.machine.sizing import GIB, Sizing, size_up
 from creche.engine.models.adapters.targets import adaptable
-from creche.engine.models.assembly import Assembly
-from creche.engine.models.cache_groups import CacheGroups
-from creche.engine.models.caches import CacheSpec
-from creche.engine.models.decoder import AnyDecoder, Decoder
-from creche.engine.models.identity import Identity
-from creche.engine.models.kv_scales import read_kv_scales
-from creche.engine.models.layout import EMBEDDING
+from creche.engine.models.caches.groups import CacheGroups
+from creche.engine.models.caches.scales import read_kv_scales
+from creche.engine.models.caches.specs import CacheSpec
+from creche.engine.models.checkpoints.identity import Identity
+from creche.engine.models.checkpoints.weights import DummyWeights, Weights
+from creche.engine.models.native.assembly import Assembly
+from creche.engine.models.native.decoder import AnyDecoder, Decoder
+from creche.engine.models.native.layout import EMBEDDING
+from creche.engine.models.native.sharded import ShardedDecoder
+from creche.engine.models.native.sharding import split_vocabulary
 from creche.engine.models.pooling.assembly import assemble_pooling
 from creche.engine.models.pooling.model import PoolingModel
-from creche.engine.models.sharded import ShardedDecoder
-from creche.engine.models.sharding import split_vocabulary
-from creche.engine.models.weights import DummyWeights, Weights
 from creche.engine.options import Options
 from creche.engine.worker.adapters import AdapterSpec
 from creche.engine.worker.driver import CpuDriver, Driver

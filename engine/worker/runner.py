@@ -22,8 +22,8 @@ from creche.engine.device.protocol import (
     Steering,
     Transfer,
 )
-from creche.engine.models.decoder import AnyDecoder
-from creche.engine.models.layers import Activations
+from creche.engine.models.native.decoder import AnyDecoder
+from creche.engine.models.native.layers import Activations
 from creche.engine.pooler import Pooler
 from creche.engine.worker.adapters import AdapterStore
 from creche.engine.worker.backlog import ReadyRow

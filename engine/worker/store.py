@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from creche.engine.device.protocol import Copy
-from creche.engine.models.cache_groups import CacheGroups
-from creche.engine.models.caches import CacheSpec, KvSpec
+from creche.engine.models.caches.groups import CacheGroups
+from creche.engine.models.caches.specs import CacheSpec, KvSpec
 
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 

@@ -13,7 +13,7 @@ from creche.engine.models.adapters.reading import WEIGHTS, WRAPPER
 from creche.engine.models.adapters.settings import FILE
 from creche.engine.models.adapters.targets import all_adaptable
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.sharding import whole
+from creche.engine.models.native.sharding import whole
 from creche.fuzz.live.target import Target
 
 NAMES = "first", "second", "third"

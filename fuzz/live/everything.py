@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import attrs
 import yaml
 
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from creche.engine.options import Options
 from creche.fuzz.live.adapters import save_random_adapter
 from creche.http.tenants import HEADER

@@ -18,7 +18,7 @@ from creche.batch.input import open_input
 from creche.batch.lines import Line
 from creche.batch.origin import MAY_DIFFER, Origin, model_digest, settings_digest
 from creche.batch.output import open_output
-from creche.engine.models.checkpoint import Checkpoint, find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import Checkpoint, find_checkpoint
 from creche.engine.models.config import GenerationConfig, ModelConfig, Rope
 from creche.fuzz import Faults
 from creche.http.options import ServerOptions

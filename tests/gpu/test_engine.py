@@ -19,7 +19,7 @@ from creche import Sampling, events
 from creche.engine.device.protocol import Opening, Recipe, Row, Steering, Step
 from creche.engine.machine.gpus import INTERPRETER, Gpu, find_gpu
 from creche.engine.machine.sizing import GIB, size_up
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from creche.engine.processes.workers import LOADER_COMMAND
 from creche.engine.startup import assemble, open_parts
 from creche.engine.worker.backlog import Backlog, ReadyRow

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from creche.engine.models.config import Rope
-from creche.engine.models.rope import rotations
+from creche.engine.models.native.rope import rotations
 from creche.kernels.adjustments import Adjustments
 from creche.kernels.gpu import low_rank, steering, tiles
 from creche.kernels.gpu import ops as gpu

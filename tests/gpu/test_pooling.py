@@ -6,7 +6,7 @@ from transformers import AutoModelForSequenceClassification
 
 import creche
 from creche.engine.machine.gpus import INTERPRETER, find_gpu
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from creche.engine.worker.gpu.model import load_onto_gpu
 from creche.engine.worker.messages import Assignment
 from creche.engine.worker.runner import Runner

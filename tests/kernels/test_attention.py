@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from creche.engine.models.config import Rope
-from creche.engine.models.rope import rotations
+from creche.engine.models.native.rope import rotations
 from creche.kernels.ops import CAUSAL, Attention, Batch
 from creche.kernels.reference import ReferenceOps
 from support.paged import EIGHT_BITS, SCALES, SINKS, PagedCase, check_only_its_window_is_spoiled, check_rounding

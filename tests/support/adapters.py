@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import creche
 from creche.engine.models.adapters.reading import read_adapter
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from creche.kernels.low_rank import LowRank
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]

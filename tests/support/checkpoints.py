@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import creche
 from creche.engine.device.protocol import Fill, Opening, Recipe
-from creche.engine.models.caches import fit_block_size
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.caches.specs import fit_block_size
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from creche.engine.worker.backlog import ReadyRow
 from creche.engine.worker.messages import Assignment
 from creche.engine.worker.model import load_model

@@ -9,7 +9,7 @@ import shutil
 from safetensors.torch import load_file, save_file
 
 import creche
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from support import MODEL
 from support.checkpoints import edit_config
 

@@ -12,11 +12,11 @@ from creche.engine.models.adapters import pieces
 from creche.engine.models.adapters.settings import FILE, MERGE, Modules, read_settings
 from creche.engine.models.adapters.targets import adaptable
 from creche.engine.models.adapters.tensor_file import LARGEST, TensorFile, open_tensor_file
+from creche.engine.models.checkpoints.hub import Repository, fetch, not_cached, open_repository
+from creche.engine.models.checkpoints.tensors import TOWER, plain_name
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.hub import Repository, fetch, not_cached, open_repository
-from creche.engine.models.layout import Projection
-from creche.engine.models.sharding import whole
-from creche.engine.models.tensors import TOWER, plain_name
+from creche.engine.models.native.layout import Projection
+from creche.engine.models.native.sharding import whole
 from creche.engine.options import Options
 from creche.engine.tuning import Adapter
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from creche.engine.errors import StartupError
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.layout import Projection, layer_of
-from creche.engine.models.sharding import Shard
+from creche.engine.models.native.layout import Projection, layer_of
+from creche.engine.models.native.sharding import Shard
 
 Parts = tuple[Projection, ...]  # those that are packed as one matrix
 

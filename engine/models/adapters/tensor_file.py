@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from creche.engine import checks
 from creche.engine.errors import StartupError, first_line
-from creche.engine.models.tensors import check_is_no_pointer
+from creche.engine.models.checkpoints.tensors import check_is_no_pointer
 
 MAX_HEADER_BYTES = 16 << 20
 LARGEST = 65504  # that every type in which a worker may keep an adapter can hold

@@ -2,14 +2,14 @@
 
 import re
 
-from creche.engine.models.assembly import Assembly
+from creche.engine.models.checkpoints.tensors import plain_name
 from creche.engine.models.config import Dense, Encoding
-from creche.engine.models.decoder import Decoder
-from creche.engine.models.layers import Layer, MutualAttention, PlainMlp, PostNorm
-from creche.engine.models.layout import dense_of, embedding_of
+from creche.engine.models.native.assembly import Assembly
+from creche.engine.models.native.decoder import Decoder
+from creche.engine.models.native.layers import Layer, MutualAttention, PlainMlp, PostNorm
+from creche.engine.models.native.layout import dense_of, embedding_of
 from creche.engine.models.pooling.encoders import encoder_layer_of
 from creche.engine.models.pooling.model import MAX_LINES, DenseLayer, PoolingModel
-from creche.engine.models.tensors import plain_name
 from creche.kernels.ops import LayerNorm
 
 # Heads for other tasks than the one that is served, and buffers that older releases of transformers saved.

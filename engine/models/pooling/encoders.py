@@ -10,8 +10,8 @@ import msgspec
 from creche.engine.errors import StartupError
 from creche.engine.models.config import Encoding, ModelConfig, Rope, Size, convert
 from creche.engine.models.families import ENCODERS
-from creche.engine.models.layout import Projection
-from creche.engine.models.sharding import Shard
+from creche.engine.models.native.layout import Projection
+from creche.engine.models.native.sharding import Shard
 from creche.kernels.choice import Activation
 
 ACTIVATIONS: dict[str, Activation] = {

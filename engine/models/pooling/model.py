@@ -7,8 +7,8 @@ import attrs
 from torch import Tensor
 
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.decoder import Decoder
-from creche.engine.models.layers import Activations
+from creche.engine.models.native.decoder import Decoder
+from creche.engine.models.native.layers import Activations
 from creche.engine.pooler import Method
 from creche.kernels.choice import Activation
 from creche.kernels.ops import Batch, Matrix, Ops

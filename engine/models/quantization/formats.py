@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import attrs
 
 from creche.engine.errors import StartupError
+from creche.engine.models.checkpoints.tensors import WRAPPED
 from creche.engine.models.config import Method, QuantFormat, Size, convert, read_json
-from creche.engine.models.tensors import WRAPPED
 
 LAYOUTS: dict[tuple[str, str], Method] = {
     ("awq", "gemm"): "awq",

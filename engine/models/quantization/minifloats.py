@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from creche.engine.errors import StartupError
+from creche.engine.models.checkpoints.tensors import MISMATCH
+from creche.engine.models.checkpoints.weights import Weights
 from creche.engine.models.config import QuantFormat
-from creche.engine.models.layout import Projection, cut, own_group_size
+from creche.engine.models.native.layout import Projection, cut, own_group_size
 from creche.engine.models.quantization.formats import MX_GROUP_SIZE
-from creche.engine.models.tensors import MISMATCH
-from creche.engine.models.weights import Weights
 from creche.kernels.minifloats import Minifloats, fp8_scales, round_to_fp8
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from creche.engine.errors import StartupError
+from creche.engine.models.checkpoints.weights import Weights
 from creche.engine.models.config import QuantFormat
-from creche.engine.models.layout import Projection, cut, own_group_size
+from creche.engine.models.native.layout import Projection, cut, own_group_size
 from creche.engine.models.quantization.minifloats import read_fp8, read_mxfp4
-from creche.engine.models.weights import Weights
 from creche.kernels.ops import Weight
 from creche.kernels.quantized import Quantized, in_groups
 

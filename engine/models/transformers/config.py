@@ -10,10 +10,10 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
 from creche.engine.errors import StartupError, first_line
+from creche.engine.models.checkpoints.hub import token_of
 from creche.engine.models.config import Foreign, ModelConfig, Rope
 from creche.engine.models.context import LENGTH_FIELDS, context_length
 from creche.engine.models.families import FAMILIES
-from creche.engine.models.hub import token_of
 from creche.engine.options import Options
 
 LINEAR_TYPES = (torch.nn.Linear, Conv1D)

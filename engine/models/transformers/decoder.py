@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor, nn
 
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.layers import Activations
+from creche.engine.models.native.layers import Activations
 from creche.kernels.ops import Attention, Batch, Matrix, Ops
 
 ATTENTION = "creche"

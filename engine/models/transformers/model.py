@@ -10,13 +10,13 @@ import torch
 import transformers
 
 from creche.engine.errors import StartupError, first_line
-from creche.engine.models.caches import cache_specs
+from creche.engine.models.caches.specs import cache_specs
+from creche.engine.models.checkpoints.hub import token_of
+from creche.engine.models.checkpoints.tensors import MISMATCH, check_needless, missing
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.hub import token_of
-from creche.engine.models.layers import Activations
-from creche.engine.models.layout import HEAD_BITS
+from creche.engine.models.native.layers import Activations
+from creche.engine.models.native.layout import HEAD_BITS
 from creche.engine.models.overrides import read_config_fields
-from creche.engine.models.tensors import MISMATCH, check_needless, missing
 from creche.engine.models.transformers.config import LINEAR_TYPES, build, read_settings, refuse
 from creche.engine.models.transformers.decoder import ATTENTION, ForeignDecoder, PackedLinear
 from creche.engine.options import Options

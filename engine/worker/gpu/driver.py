@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from creche.engine.device.protocol import Logprob
-from creche.engine.models.decoder import AnyDecoder
+from creche.engine.models.native.decoder import AnyDecoder
 from creche.engine.options import Options
 from creche.engine.worker.driver import Fence
 from creche.engine.worker.gpu.cuda import Cuda, Interpreted

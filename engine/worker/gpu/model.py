@@ -10,7 +10,7 @@ from creche.engine.errors import StartupError
 from creche.engine.machine.gpus import INTERPRETER
 from creche.engine.machine.resources import available_memory_bytes
 from creche.engine.machine.sizing import Sizing
-from creche.engine.models.decoder import AnyDecoder
+from creche.engine.models.native.decoder import AnyDecoder
 from creche.engine.worker.gpu.cuda import Cuda, Interpreted
 from creche.engine.worker.gpu.driver import GpuDriver
 from creche.engine.worker.messages import Assignment

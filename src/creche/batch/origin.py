@@ -16,7 +16,7 @@ import attrs
 import creche
 from creche.batch.errors import trying_to
 from creche.engine.models.adapters.reading import read_listed
-from creche.engine.models.checkpoint import Checkpoint
+from creche.engine.models.checkpoints.checkpoint import Checkpoint
 from creche.http.options import ServerOptions
 
 DIGITS = 12  # kept of each digest; they guard against accidents, not forgery

@@ -13,7 +13,7 @@ from creche.engine.machine.gpus import INTERPRETER, choose_gpus
 from creche.engine.machine.resources import available_memory_bytes
 from creche.engine.machine.sizing import GIB, size_up
 from creche.engine.models.adapters.reading import read_listed
-from creche.engine.models.checkpoint import Checkpoint, find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import Checkpoint, find_checkpoint
 from creche.engine.models.config import ModelConfig
 from creche.engine.pooler import Pooler
 from creche.http.options import ServerOptions

@@ -20,7 +20,7 @@ from creche.batch.origin import Origin, model_digest, settings_digest
 from creche.batch.output import open_output
 from creche.cli.flags import GROUPS, Dialect, model_command, values_for
 from creche.cli.process import open_own_engine, run_and_exit
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from creche.http.options import ServerOptions
 from creche.nursery import open_plain_nursery
 

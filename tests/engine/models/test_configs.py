@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import creche
-from creche.engine.models.generation import read_generation_config
+from creche.engine.models.checkpoints.generation import read_generation_config
 from creche.engine.models.overrides import read_config_fields
 from creche.engine.models.recognition import read_model_config
 from creche.engine.models.transformers.config import read_settings

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 import creche
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from creche.engine.processes import fleet
 from creche.engine.startup import open_parts
 from creche.engine.text.tokenizer import HubTokenizer

@@ -13,7 +13,7 @@ import pytest
 from huggingface_hub import constants
 
 import creche
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from creche.engine.text.prompts import Chat
 from creche.engine.text.tokenizer import HubTokenizer
 from support.pooling import save_modules

@@ -9,8 +9,8 @@ import pytest
 
 import creche
 from creche import Sampling
-from creche.engine.models import identity
-from creche.engine.models.identity import unchanged
+from creche.engine.models.checkpoints import identity
+from creche.engine.models.checkpoints.identity import unchanged
 
 ANSWER = Sampling(max_tokens=400, temperature=0, ignore_eos=True)
 

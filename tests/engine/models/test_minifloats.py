@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import creche
 from creche.engine.machine.sizing import size_up
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from creche.kernels.cpu.packing import Format
 from support.adapters import ATTENTION, merged_logprobs, read, save_adapter
 from support.checkpoints import (

@@ -9,11 +9,11 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 import creche
 from creche.engine.machine.sizing import size_up
-from creche.engine.models.checkpoint import find_checkpoint
-from creche.engine.models.layout import Projection
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.weights import Weights
+from creche.engine.models.native.layout import Projection
 from creche.engine.models.quantization.reading import read_quantized
 from creche.engine.models.recognition import read_model_config
-from creche.engine.models.weights import Weights
 from support.adapters import edit_adapter, merged_logprobs, read, save_adapter
 from support.checkpoints import (
     assert_scores_like,

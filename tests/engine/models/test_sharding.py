@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 
 import creche
 from creche.engine.machine.sizing import size_up
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from creche.engine.models.config import ModelConfig, QuantFormat, Rope
-from creche.engine.models.sharding import shards_of
+from creche.engine.models.native.sharding import shards_of
 from creche.engine.worker.runner import Runner
 from creche.kernels.cpu.library import usable_libraries
 from creche.kernels.cpu.packing import Format

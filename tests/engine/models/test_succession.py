@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 import creche
 from creche.engine.grammars.compiler import Vocabulary
 from creche.engine.machine.gpus import INTERPRETER
-from creche.engine.models.checkpoint import find_checkpoint
-from creche.engine.models.succession import Incumbent, find_successor
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.succession import Incumbent, find_successor
 from creche.engine.worker import audition
 from creche.engine.worker.messages import Assignment, Audition
 from support.checkpoints import edit_config, edit_tensors, save_tiny_llama

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import creche
 from creche.engine.machine.sizing import size_up
-from creche.engine.models.weights import DummyWeights
+from creche.engine.models.checkpoints.weights import DummyWeights
 from support.checkpoints import (
     assert_scores_like,
     edit_config,

@@ -7,9 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import creche
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.succession import Incumbent, find_successor
 from creche.engine.models.recognition import read_model_config
-from creche.engine.models.succession import Incumbent, find_successor
 from creche.engine.text.prompts import Chat
 from creche.engine.text.tokenizer import HubTokenizer
 from support.adapters import merged, read, save_adapter

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import creche
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from creche.engine.text.stream import TextStream, prepare_stops
 from creche.engine.text.tokenizer import HubTokenizer
 from support import MODEL

@@ -1,8 +1,8 @@
 import pytest
 
 from creche.engine.device.protocol import Copy
-from creche.engine.models.cache_groups import CacheGroups
-from creche.engine.models.caches import KvSpec, StateSpec
+from creche.engine.models.caches.groups import CacheGroups
+from creche.engine.models.caches.specs import KvSpec, StateSpec
 
 pytestmark = pytest.mark.slow
 

@@ -14,7 +14,7 @@ import creche
 from creche import Sampling
 from creche.engine.machine.sizing import size_up
 from creche.engine.models.adapters import pieces
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from creche.engine.worker.adapters import AdapterStore
 from creche.engine.worker.runner import Runner
 from support.adapters import ATTENTION, merged, merged_logprobs, read, save_adapter

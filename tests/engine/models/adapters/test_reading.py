@@ -9,7 +9,7 @@ import torch
 
 import creche
 from creche.engine.models.adapters import pieces, settings
-from creche.engine.models.checkpoint import find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from support.adapters import edit_adapter, edit_settings, read, save_adapter
 from support.checkpoints import edit_config, save_tiny, save_tokenizer
 from support.pooling import save_tiny_pooler

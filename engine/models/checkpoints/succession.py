@@ -7,13 +7,13 @@ from pathlib import Path
 import attrs
 
 from creche.engine.errors import StartupError
-from creche.engine.models.checkpoint import Checkpoint, find_checkpoint
+from creche.engine.models.checkpoints.checkpoint import Checkpoint, find_checkpoint
+from creche.engine.models.checkpoints.identity import Stamp, stamps_of
+from creche.engine.models.checkpoints.tensors import list_tensors
+from creche.engine.models.checkpoints.zeros import check_written_to_the_end, count_last_zeros
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.identity import Stamp, stamps_of
-from creche.engine.models.layout import EMBEDDING
+from creche.engine.models.native.layout import EMBEDDING
 from creche.engine.models.overrides import read_config_fields
-from creche.engine.models.tensors import list_tensors
-from creche.engine.models.zeros import check_written_to_the_end, count_last_zeros
 from creche.engine.options import Options
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.*")

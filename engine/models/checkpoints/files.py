@@ -8,8 +8,8 @@ from pathlib import PurePath
 import attrs
 
 from creche.engine.errors import StartupError
+from creche.engine.models.checkpoints.hub import Repository, not_cached
 from creche.engine.models.config import Dense, read_json
-from creche.engine.models.hub import Repository, not_cached
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import attrs
 import msgspec
 
+from creche.engine.models.checkpoints.tensors import Entry, list_tensors, missing
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.layout import EMBEDDING, HEAD
-from creche.engine.models.tensors import Entry, list_tensors, missing
+from creche.engine.models.native.layout import EMBEDDING, HEAD
 
 READ_BYTES = 1 << 20
 

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from creche.engine.errors import StartupError
+from creche.engine.models.checkpoints.tensors import MISMATCH, check_needless
+from creche.engine.models.checkpoints.weights import Weights
 from creche.engine.models.config import LayerShape, ModelConfig, QuantFormat
-from creche.engine.models.decoder import Decoder
-from creche.engine.models.layers import (
+from creche.engine.models.native.decoder import Decoder
+from creche.engine.models.native.layers import (
     DeltaNet,
     GatedAttention,
     Layer,
@@ -21,7 +23,7 @@ from creche.engine.models.layers import (
     SharedExpert,
     SparseMlp,
 )
-from creche.engine.models.layout import (
+from creche.engine.models.native.layout import (
     HEAD,
     HEAD_BITS,
     LayerLayout,
@@ -33,11 +35,9 @@ from creche.engine.models.layout import (
     layer_input_of,
     layer_of,
 )
+from creche.engine.models.native.rope import rotations
+from creche.engine.models.native.sharding import Shard, whole
 from creche.engine.models.quantization.reading import input_order, is_quantized, read_quantized
-from creche.engine.models.rope import rotations
-from creche.engine.models.sharding import Shard, whole
-from creche.engine.models.tensors import MISMATCH, check_needless
-from creche.engine.models.weights import Weights
 from creche.kernels.minifloats import Minifloats, stack_minifloats
 from creche.kernels.ops import Attention, DeltaRule, Experts, Matrix, Ops, Weight
 from creche.kernels.quantized import Quantized, quantize

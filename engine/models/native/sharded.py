@@ -9,8 +9,8 @@ import attrs
 import torch
 from torch import Tensor
 
-from creche.engine.models.decoder import Decoder
-from creche.engine.models.layers import Activations
+from creche.engine.models.native.decoder import Decoder
+from creche.engine.models.native.layers import Activations
 
 
 class Collectives(Protocol):

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from creche.engine.errors import StartupError
-from creche.engine.models.caches import CacheSpec, itemsize
+from creche.engine.models.caches.specs import CacheSpec, itemsize
+from creche.engine.models.checkpoints.tensors import plain_name
+from creche.engine.models.checkpoints.weights import Weights
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.layout import cut
-from creche.engine.models.sharding import Shard
-from creche.engine.models.tensors import plain_name
-from creche.engine.models.weights import Weights
+from creche.engine.models.native.layout import cut
+from creche.engine.models.native.sharding import Shard
 
 # Each tool has its own spelling: `k_scale`, `attn.k_scale`, `k_proj.k_scale` or `k_proj.output_scale`.
 NAME = re.compile(

@@ -13,8 +13,8 @@ import attrs
 import msgspec
 
 from creche.engine.errors import StartupError
-from creche.engine.models.layout import EMBEDDING, HEAD
-from creche.engine.models.tensors import plain_name
+from creche.engine.models.checkpoints.tensors import plain_name
+from creche.engine.models.native.layout import EMBEDDING, HEAD
 
 MIN_ZEROS = 128  # fewer in a row may be chance, in a pruned matrix
 READ_BYTES = 1 << 12

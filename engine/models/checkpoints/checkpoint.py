@@ -10,16 +10,15 @@ from creche.engine.errors import StartupError
 from creche.engine.models.adapters import settings as adapter_settings
 from creche.engine.models.adapters.reading import read_from
 from creche.engine.models.adapters.targets import check_takes_adapters
-from creche.engine.models.caches import fit_block_size
-from creche.engine.models.config import GenerationConfig, ModelConfig, read_json
-from creche.engine.models.files import (
+from creche.engine.models.caches.specs import fit_block_size
+from creche.engine.models.checkpoints.files import (
     check_has_config,
     choose_dense_files,
     choose_weight_files,
     has_own_weights,
 )
-from creche.engine.models.generation import read_generation_config
-from creche.engine.models.hub import (
+from creche.engine.models.checkpoints.generation import read_generation_config
+from creche.engine.models.checkpoints.hub import (
     MODULE_CONFIGS,
     TEMPLATE_FILES,
     Repository,
@@ -27,10 +26,11 @@ from creche.engine.models.hub import (
     fetch,
     open_repository,
 )
+from creche.engine.models.checkpoints.tying import settle_tying
+from creche.engine.models.config import GenerationConfig, ModelConfig, read_json
 from creche.engine.models.overrides import read_config_fields
 from creche.engine.models.pooling import sentence_files
 from creche.engine.models.recognition import read_model_config
-from creche.engine.models.tying import settle_tying
 from creche.engine.options import MAX_LORA_RANK, Options
 from creche.engine.tuning import Adapter
 

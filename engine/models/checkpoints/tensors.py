@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from creche.engine.errors import StartupError, first_line
 from creche.engine.models.families import FAMILIES
 from creche.engine.models.families.family import ExpertNames
-from creche.engine.models.layout import EMBEDDING, HEAD
+from creche.engine.models.native.layout import EMBEDDING, HEAD
 
 MISMATCH = "the weights do not match config.json, so check --hf-overrides or download them again"
 

@@ -9,7 +9,7 @@ import attrs
 from torch import Tensor
 
 from creche.engine.models.config import ModelConfig
-from creche.engine.models.layers import Activations, Layer, Norm, RmsNorm
+from creche.engine.models.native.layers import Activations, Layer, Norm, RmsNorm
 from creche.kernels.ops import Batch, Matrix, Ops
 
 

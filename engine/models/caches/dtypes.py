@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import attrs
 
 from creche.engine.errors import StartupError
-from creche.engine.models.caches import CacheSpec, KvSpec
+from creche.engine.models.caches.specs import CacheSpec, KvSpec
 from creche.engine.models.config import ModelConfig
 from creche.engine.options import Options
 

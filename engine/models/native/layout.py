@@ -8,7 +8,7 @@ import attrs
 from creche.engine.models.config import Dense, ModelConfig
 from creche.engine.models.families import FAMILIES
 from creche.engine.models.families.family import ExpertNames
-from creche.engine.models.sharding import Shard
+from creche.engine.models.native.sharding import Shard
 from creche.kernels.recurrence import DeltaShape
 
 EMBEDDING = "model.embed_tokens"

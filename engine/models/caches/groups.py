@@ -10,7 +10,7 @@ from itertools import accumulate
 import attrs
 
 from creche.engine.device.protocol import Span
-from creche.engine.models.caches import CacheSpec, StateSpec
+from creche.engine.models.caches.specs import CacheSpec, StateSpec
 from creche.engine.models.config import ModelConfig
 
 ALIGNMENT_BYTES = 64

@@ -9,8 +9,15 @@ from safetensors import safe_open
 from torch import Tensor
 
 from creche.engine.errors import StartupError
-from creche.engine.models.layout import cut
-from creche.engine.models.tensors import MISMATCH, NEEDLESS, Entry, list_tensors, missing, plain_name
+from creche.engine.models.checkpoints.tensors import (
+    MISMATCH,
+    NEEDLESS,
+    Entry,
+    list_tensors,
+    missing,
+    plain_name,
+)
+from creche.engine.models.native.layout import cut
 from creche.kernels.minifloats import from_exponents
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}

@@ -1,0 +1,1 @@
+"""Finding, checking and reading the files of a model."""
