@@ -20,7 +20,7 @@ ENVIRONMENT = {
     "CRECHE_TEST_ISOLATED": "1",
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # see the Makefile
     "PYTEST_ADDOPTS": "-q -p timeout -p trio -p no:cacheprovider",
-    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_period_ms": "250",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
