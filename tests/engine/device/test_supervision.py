@@ -121,6 +121,7 @@ async def test_time_in_the_queue_never_counts_towards_the_step_timeout(autojump_
 
 
 @pytest.mark.restarts
+@pytest.mark.slow
 async def test_hardware_that_turns_slow_degrades_and_blames_nobody(autojump_clock):
     hardware, prompts = SimulatedHardware(tokens_per_tick=16), [str(i) * 40 for i in range(32)]
     async with open_simulated_engine(hardware, step_timeout=1) as engine:
@@ -130,6 +131,7 @@ async def test_hardware_that_turns_slow_degrades_and_blames_nobody(autojump_cloc
     assert results == [solo(prompt, ANSWER) for prompt in prompts]
 
 
+@pytest.mark.slow
 async def test_running_out_of_memory_shrinks_the_step(autojump_clock):
     faults, prompts = Faults(), [str(i) * 60 for i in range(32)]
     faults.max_step_tokens = 20
@@ -235,6 +237,7 @@ async def test_a_lone_request_whose_large_steps_get_the_worker_killed_runs_in_sm
         assert restarts(engine) > 0
 
 
+@pytest.mark.slow
 async def test_steps_grow_back_quickly_once_a_hanging_request_has_left(autojump_clock):
     async def batch_s(name):
         began = trio.current_time()
@@ -356,6 +359,7 @@ async def test_workers_that_freeze_at_every_start_use_up_the_restarts(autojump_c
 
 @pytest.mark.restarts
 @pytest.mark.parametrize("n", [1, 4])
+@pytest.mark.slow
 async def test_a_mask_that_crashes_the_worker_beside_the_steps_is_blamed_on_its_request(autojump_clock, n):
     class CrashesInMasks(Tap):
         def __call__(self, device):

@@ -45,6 +45,7 @@ async def num_computed_again(engine, strike):
         ("kill_worker", False, False),
     ],
 )
+@pytest.mark.slow
 async def test_nothing_is_computed_again_unless_the_kv_may_be_ruined(
     autojump_clock, fault, keeps_kv, is_kept, caching
 ):

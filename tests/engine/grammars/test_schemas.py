@@ -291,5 +291,6 @@ JUNK = st.recursive(
 @given(st.dictionaries(WORDS, JUNK, max_size=4))
 @example({"oneOf": []})
 @example({"$id": "http://[", "const": "\\ud800"})
+@pytest.mark.slow
 def test_a_malformed_schema_gets_a_verdict_and_not_an_exception(schema):
     problem(json_schema=schema)

@@ -80,6 +80,7 @@ async def test_bans_and_bounds(autojump_clock):
 
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("depth", [1, 8])
+@pytest.mark.slow
 async def test_masks_that_miss_their_steps_change_no_answer(autojump_clock, overlaps, depth):
     async def answer(late_masks):
         tap, hardware = Tap(), SimulatedHardware(overlaps=overlaps, late_masks=late_masks)
