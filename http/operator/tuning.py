@@ -15,6 +15,8 @@ from creche.http.transport.encoding import json_response
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=4096, pattern="^[^\\x00]*$")]
 
+FIELDS: dict[str | None, str] = {"name": "lora_name", "path": "lora_path"}  # by the engine's names for them
+
 
 @attrs.frozen(kw_only=True)
 class UnloadBody:
@@ -40,7 +42,11 @@ def add_routes(routes: Blueprint, service: Service) -> None:
         if body.lora_name in service.model_names:
             raise InvalidRequestError("lora_name is the model's own name: choose another", "lora_name")
         engine = await service.loaded_engine()
-        await engine.load_adapter(body.lora_name, body.lora_path, replace=body.load_inplace)
+        try:
+            await engine.load_adapter(body.lora_name, body.lora_path, replace=body.load_inplace)
+        except InvalidRequestError as error:
+            error.param = FIELDS.get(error.param, error.param)
+            raise
         return _success(body.lora_name, "added")
 
     @routes.post("/v1/unload_lora_adapter")

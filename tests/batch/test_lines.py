@@ -148,3 +148,11 @@ async def test_a_slow_line_holds_up_no_other_and_few_lines_are_read_ahead(tmp_pa
 async def test_a_full_queue_or_budget_is_no_lines_error(tmp_path, body, limits):
     rows = await run(save(tmp_path, [line(max_tokens=1, **body)] * 12), **limits)
     assert [row["error"] for row in rows] == [None] * 12
+
+
+async def test_the_first_error_is_that_of_the_earliest_line_whichever_is_written_first(tmp_path):
+    outputs = []
+    lines = [line(), line(max_tokens=10**6), "{oops"]
+    rows = await run(save(tmp_path, lines), on_row=lambda engine, output: outputs.append(output))
+    assert [row["line"] for row in rows if row["error"]] == [3, 2]
+    assert outputs[-1].first_error[1].startswith("line 2")

@@ -160,6 +160,11 @@ def test_each_way_to_ask_for_reasoning_picks_the_parser(flags, parser):
     assert parse(f"m {flags}")["reasoning_parser"] == parser
 
 
+def test_request_logs_can_be_asked_for_in_vllms_newer_words():
+    assert parse("m --no-enable-log-requests")["disable_log_requests"] is True
+    assert parse("m --enable-log-requests")["disable_log_requests"] is False
+
+
 @pytest.mark.parametrize(
     "flags",
     [

@@ -37,6 +37,7 @@ async def test_an_adapter_is_loaded_picked_by_model_listed_replaced_and_unloaded
             {"lora_path": "a\0"},
         ]:
             assert (await post("/v1/load_lora_adapter", json=load | bad)).status_code == 400
+        assert (await post("/v1/load_lora_adapter", json=load)).json()["error"]["param"] == "lora_name"
         await post("/v1/load_lora_adapter", json=load | {"lora_path": "adapter/2", "load_inplace": True})
         assert await answer() == ("sql", solo("hi", SAMPLING, adapter=2))
         statuses = [

@@ -57,7 +57,7 @@ GROUPS = (
     Group(
         "it tunes vLLM's log or metrics",
         switches="aggregate-engine-logging cudagraph-metrics disable-uvicorn-access-log "
-        "enable-layerwise-nvtx-tracing enable-log-deltas enable-log-requests enable-logging-iteration-details "
+        "enable-layerwise-nvtx-tracing enable-log-deltas enable-logging-iteration-details "
         "enable-mfu-metrics jit-monitor-verbose kv-cache-metrics log-error-stack",
         others="custom-histogram-buckets disable-access-log-for-endpoints jit-monitor-mode "
         "kv-cache-metrics-sample log-config-file log-level logging-config max-log-len "

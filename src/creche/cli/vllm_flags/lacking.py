@@ -35,7 +35,7 @@ FEATURES = {
     "publishing cache events": "ec-events-config kv-events-config",
     "routes that serve one stage of a request": "enable-prompt-token-ids=false enable-scale-out=false "
     "tokens-only=false",
-    "replacing or sharing weights while serving": "model-share-config weight-transfer-config",
+    "sending or sharing weights; see /update_weights": "model-share-config weight-transfer-config",
     "sleep mode": "checkpoint-prepare-on-startup=false enable-sleep-mode=false",
     "offloading": "cpu-offload-gb=0 kv-offloading-size=0 offload-group-size=0",
     "a type for attention alone; see --dtype and --kv-cache-dtype": "override-attention-dtype",
@@ -75,7 +75,7 @@ FEATURES = {
     "usage in every stream; send stream_options.include_usage": "enable-force-include-usage=false",
     "timings in replies": "enable-per-request-metrics=false",
     "a system_fingerprint that is chosen or left out": "fingerprint-mode=full|hash",
-    "keep-alive comments in streams": "sse-keep-alive-interval=0",
+    "choosing how often a quiet stream gets a keep-alive": "sse-keep-alive-interval=0",
     "the /tokenizer_info route": "enable-tokenizer-info-endpoint=false",
     "a limit on queued tokens; see --max-num-queued-reqs": "max-num-queued-tokens",
     "a limit for /tokenize alone; see --max-body-bytes": "max-tokenize-tokens",

@@ -52,6 +52,10 @@ def _enable_reasoning(values: list[str], given: Given) -> None:
         given.setdefault("--reasoning-parser", ["none"])
 
 
+def _enable_log_requests(values: list[str], given: Given) -> None:
+    given.setdefault("--disable-log-requests", [str(not boolean(values))])
+
+
 def _replicas_backend(values: list[str], given: Given) -> None:
     if only(values) not in ("mp", "ray"):
         raise ValueError("must be mp or ray")
@@ -84,9 +88,10 @@ TRANSLATIONS = {
     "--enable-reasoning": Translation(
         "Reasoning is split off by default. Turned off, it is `--reasoning-parser none`", _enable_reasoning
     ),
+    "--enable-log-requests": Translation("The opposite of `--disable-log-requests`", _enable_log_requests),
 }
 NAMES = tuple(TRANSLATIONS)
-SWITCHES = {"--enable-reasoning"}
+SWITCHES = {"--enable-reasoning", "--enable-log-requests"}
 
 
 def translate(given: Given, findings: Findings) -> Given:
