@@ -207,6 +207,7 @@ async def test_each_way_to_name_a_collector_reaches_it(
 
 
 @pytest.mark.parametrize("endpoint", ["grpc://{0.grpc}", "http://{0.http}/v1/traces", "grpc://{1}"])
+@pytest.mark.slow
 async def test_a_hanging_or_dead_collector_holds_up_neither_requests_nor_shutdown(
     collector, monkeypatch, caplog, endpoint
 ):

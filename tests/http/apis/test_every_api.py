@@ -25,6 +25,7 @@ def body_for(route, max_tokens, **more):
 
 @every_api
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.slow
 async def test_a_seed_gives_its_solo_answer_though_the_worker_is_killed(route, stream):
     faults, reply = Faults(), BareRequest()
     async with simulated_server(wrap=faults) as server, await connect(server) as connection:

@@ -57,6 +57,7 @@ async def test_growing_replies_all_finish_in_turn_and_never_pass_the_budget():
 
 
 @pytest.mark.parametrize("line", ["GET /health", "POST /health", "OPTIONS /v1/completions", "POST /tokenize"])
+@pytest.mark.slow
 async def test_a_body_that_no_key_vouches_for_takes_no_memory(line):
     request = unfinished(line, 8 * MIB, "Access-Control-Request-Method: POST\r\n")
     async with simulated_server(http={"api_key": ("k",)}) as server:

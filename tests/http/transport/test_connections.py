@@ -141,6 +141,7 @@ async def test_an_offer_to_upgrade_is_served_as_plain_http(upgrade):
             assert (await read_until(stream, b"\r\n\r\n")).startswith(b"HTTP/1.1 200")
 
 
+@pytest.mark.slow
 async def test_pipelined_requests_and_stray_line_breaks_are_all_answered():
     last = raw_post({"prompt": "a"}, headers="Connection: close\r\n")
     async with simulated_server() as server, await connect(server) as stream:
@@ -161,6 +162,7 @@ async def test_a_client_that_never_reads_is_cut_off_by_the_write_deadline():
     assert [event.outcome for event in seen if isinstance(event, events.Ended)] == ["cancelled"]
 
 
+@pytest.mark.slow
 async def test_the_read_timeout_ends_slow_requests_but_not_slow_answers():
     async with simulated_server(http={"read_timeout": 0.5}) as server:
         idle, slow_body = await connect(server, b"GET /hea"), await connect(server, raw_post(LONG)[:-5])
