@@ -24,12 +24,11 @@ LENGTH = 256
 
 def creche_logits(model, **settings):
     runner = runner_of(model, 64, **settings)
+    blocks = range(runner.store.padding_block)
 
     def logits(passage):
         opening = Opening(0, tuple(passage), Recipe(max_length=LENGTH + 1))
-        runner.run(
-            [ReadyRow(opening=opening, start=0, token_ids=passage, block_table=range(64), samples=False)]
-        )
+        runner.run([ReadyRow(opening=opening, start=0, token_ids=passage, block_table=blocks, samples=False)])
         return torch.cat([runner.logits([index]).clone() for index in range(LENGTH)])
 
     return logits

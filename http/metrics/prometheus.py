@@ -50,7 +50,6 @@ class Metrics:
                 "vllm:cache_config_info",
                 "The pool.",
                 block_size=engine.options.block_size,
-                cache_dtype=engine.options.kv_cache_dtype,
                 num_gpu_blocks=replica.blocks.total,
                 enable_prefix_caching=engine.options.enable_prefix_caching,
             ).set(1)

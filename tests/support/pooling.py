@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModel
 from creche.engine.device.protocol import Opening, Readout, Recipe
 from creche.engine.worker.backlog import ReadyRow
 from creche.kernels.ops import Batch, LayerNorm
-from support.checkpoints import save_tokenizer
+from support.checkpoints import blocks_for, save_tokenizer
 
 ROW_OPS = ("attend_mutually", "layer_norm", "add_lookup", "mean", "max")
 
@@ -49,7 +49,7 @@ def save_modules(folder, *kinds, pooling=None):
 def vectors(runner, prompts, second_segment=None, chunk=None, adapter_slot=None):
     """[prompts, width], from one step; or, with `chunk`, from a step for each chunk of that many tokens."""
     readout, length = Readout(chunk is None, second_segment), max(map(len, prompts))
-    per_row, chunk, found = -(-length // 16), chunk or length, {}
+    per_row, chunk, found = len(blocks_for(runner._model, length)), chunk or length, {}
     openings = [
         Opening(i, tuple(p), Recipe(max_length=len(p) + 1, readout=readout), adapter_slot=adapter_slot)
         for i, p in enumerate(prompts)

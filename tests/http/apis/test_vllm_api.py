@@ -231,7 +231,6 @@ async def test_histograms_exist_from_the_start_and_add_up():
     assert [metric(after, "vllm:request_prompt_tokens_bucket", le=le) for le in ("2.0", "5.0")] == [0, 1]
     assert metric(after, "vllm:request_generation_tokens_sum") == 10
     assert metric(before, "vllm:cache_config_info", block_size="16", num_gpu_blocks="256") == 1
-    assert metric(before, "vllm:cache_config_info", cache_dtype="auto") == 1
 
 
 @pytest.mark.slow
