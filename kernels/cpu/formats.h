@@ -226,7 +226,7 @@ struct Nibbles {
 // Each group is padded to whole steps, holds 16 bits of each column at a time, and ends with its scales.
 template <class Codes>
 struct Minifloats {
-  static constexpr int kRows = kTileRows, kStep = Codes::kStep;
+  static constexpr int kRows = Codes::kRows, kStep = Codes::kStep;
 
   static int64_t line_bytes(const Matrix& m) { return ceil_div(m.num_inputs, m.group_size) * round_up(m.group_size, kStep) * 4; }
 

@@ -11,7 +11,7 @@ typedef int16_t Words __attribute__((vector_size(sizeof(Vec))));  // one for eac
 // FP8, with scales in fp32. Moved to the right place, a code is an F16. Widening one of those takes no longer if it
 // is subnormal, as multiplying an fp32 would.
 struct Fp8Codes {
-  static constexpr int kBits = 8, kStep = 8, kScaleBytes = 4;
+  static constexpr int kBits = 8, kStep = 8, kScaleBytes = 4, kRows = kTileRows;
   static constexpr float kShortfall = 256;  // from the two biases of the exponent
 
   template <int R, int V>
@@ -34,6 +34,7 @@ struct Fp8Codes {
 // those deals a panel's columns to its two vectors in fours, which `sort_columns` undoes at the end.
 struct Mxfp4Codes {
   static constexpr int kBits = 4, kStep = 8, kScaleBytes = 1;
+  static constexpr int kRows = kRegisters == 32 ? kTileRows : 4;  // the tables take registers too
   static constexpr float kShortfall = 1;
   static constexpr uint8_t kLow[16] = {0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0, 0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0};
   static constexpr uint8_t kHigh[16] = {0, 0x3f, 0x3f, 0x3f, 0x40, 0x40, 0x40, 0x40, 0, 0xbf, 0xbf, 0xbf, 0xc0, 0xc0, 0xc0, 0xc0};
