@@ -238,7 +238,7 @@ def blame_at_the_first_failure(real, self):
 
 
 @bug(Register, "abort", "not its own")
-def an_abort_that_ends_everybody(real, self, request_ids):
+def an_abort_that_ends_everybody(real, self, request_ids, serial=None):
     return real(self, None)
 
 
@@ -258,7 +258,8 @@ def a_counter_that_misses_last_tokens(real, self, event):
 
 @bug(SwapSpace, "save", "no fault explains", likely=3)
 def a_swap_out_that_omits_the_last_partial_block(real, self, residency):
-    computed, residency.computed = residency.computed, residency.computed // self._block_size * self._block_size
+    computed = residency.computed
+    residency.computed -= computed % self._paging.block_size
     if saved := real(self, residency):
         residency.ticket.swapped.num_tokens = computed
     residency.computed = computed
