@@ -65,8 +65,13 @@ void write_head(const Paged& op, int64_t token, int64_t kv_head) {
   T* values = static_cast<T*>(op.values) + op.strip(token, kv_head, position) + offset * dims;
   const float *key = op.head(token, op.num_heads + kv_head), *value = key + op.num_kv_heads * dims;
   const float key_scale = op.key_scale(kv_head), value_scale = op.value_scale(kv_head);
-  for (int64_t d = 0; d < dims; d++) narrow(key[d] / key_scale, keys + d * kKeyStrip);
-  for (int64_t d = 0; d < dims; d++) narrow(value[d] / value_scale, values + d);
+  if (op.kv_scales) {
+    for (int64_t d = 0; d < dims; d++) narrow(key[d] / key_scale, keys + d * kKeyStrip);
+    for (int64_t d = 0; d < dims; d++) narrow(value[d] / value_scale, values + d);
+  } else {  // dividing by 1 would double the time
+    for (int64_t d = 0; d < dims; d++) narrow(key[d], keys + d * kKeyStrip);
+    for (int64_t d = 0; d < dims; d++) narrow(value[d], values + d);
+  }
   if constexpr (std::is_same_v<T, E4m3>) {  // attention looks for its NaN only at the start of a key
     for (int64_t d = 0; d < dims; d++) {
       if (keys[d * kKeyStrip].bits == kNan8 || values[d].bits == kNan8) keys->bits = kNan8;
