@@ -91,7 +91,8 @@ async def test_a_model_matches_transformers_and_itself_through_preemption_and_a_
         max_tokens=200 if ON_GPU else 13, seed=1, ignore_eos=True, logprobs=2, prompt_logprobs=0
     )
     options = {"num_gpu_blocks_override": 70 if ON_GPU else 6, "preemption_mode": mode, "swap_space": 0.001}
-    async with open_triton(folder, num_scheduler_steps=4, **options) as engine:
+    # With drafts, one that starts a moment sooner takes the whole pool, and the other waits instead.
+    async with open_triton(folder, num_scheduler_steps=4, speculation=False, **options) as engine:
         requests = [partial(engine.generate, prompt, sampling) for prompt in PROMPTS]
         alone = [await request() for request in requests]
         await engine.pause()

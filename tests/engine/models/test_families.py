@@ -85,6 +85,8 @@ async def in_a_crowd(folder, **options):
 
     async def cut_in():
         """Windows and states do not grow, so only an urgent request is sure to preempt."""
+        await until(lambda: len(engine.status().requests) == len(prompts))
+        engine.resume()
         await until(lambda: sum(e.num_tokens for e in seen if isinstance(e, events.Generated)) > 100)
         await engine.pause("keep")
         async with engine.stream([1], creche.Sampling(max_tokens=1), priority=-1) as urgent:
@@ -94,6 +96,7 @@ async def in_a_crowd(folder, **options):
     async with creche.open_engine(folder, max_num_seqs=3, scheduling_policy="priority", **options) as engine:
         alone = [await engine.generate(p, SAMPLING, cache_salt=str(i)) for i, p in enumerate(prompts)]
         scored = await engine.generate(prompts[0], scoring)
+        await engine.pause()  # so that they start together
         with engine.observe(seen.append):
             *crowded, _ = await gather(*(partial(engine.generate, p, SAMPLING) for p in prompts), cut_in)
         await settled(engine)

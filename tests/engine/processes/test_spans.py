@@ -39,6 +39,8 @@ async def test_no_bit_changes_with_drafts_cache_hits_a_swap_or_a_restart(tmp_pat
         await until(lambda: sum(event.num_tokens for event in of_kind(events.Generated)) > count)
 
     async def make_trouble():
+        await until(lambda: len(engine.status().requests) == len(PROMPTS))
+        engine.resume()
         await generated(150)
         await engine.pause("keep")
         async with engine.stream([1], Sampling(max_tokens=1), priority=-1) as urgent:
@@ -51,6 +53,7 @@ async def test_no_bit_changes_with_drafts_cache_hits_a_swap_or_a_restart(tmp_pat
     options = {"max_num_seqs": 3, "max_num_batched_tokens": 37, "scheduling_policy": "priority"}
     options |= {"preemption_mode": "swap", "swap_space": 0.01, "tensor_parallel_size": ranks}
     async with creche.open_engine(folder, dtype="float32", **options) as engine:
+        await engine.pause()  # so that they start together
         with engine.observe(seen.append):
             *results, _ = await gather(*(partial(engine.generate, p, SAMPLING) for p in PROMPTS), make_trouble)
         # Scoring a text takes no draft and nothing from the cache.
