@@ -242,6 +242,11 @@ class ModelConfig:
         )
         return self.layer_shapes or (usual,) * self.num_layers
 
+    @property
+    def cache_owners(self) -> list[int]:
+        """For each layer, the one whose cache it reads."""
+        return [layer if shape.kv_from is None else shape.kv_from for layer, shape in enumerate(self.shapes)]
+
     def rope_of(self, layer: int) -> Rope | None:
         return self.layer_ropes[layer] if self.layer_ropes else self.rope
 

@@ -86,10 +86,9 @@ class Triage:
     def __init__(
         self, options: Options, device: DeviceInfo, emit: Observer, refund_restarts: Callable[[int], None]
     ) -> None:
-        self._replica, num_pool_tokens = (
-            device.replica,
-            device.num_blocks // len(device.spans) * options.block_size,
-        )
+        self._replica = device.replica
+        # Not `Paging.longest`: a probe holds all its blocks in every table, and gives none back.
+        num_pool_tokens = device.num_blocks // len(device.spans) * options.block_size
         max_length = min(options.max_model_len or num_pool_tokens, num_pool_tokens)
         self._canary, self._rehearsal = probes_for(device, max_length)
         self._emit = emit

@@ -57,18 +57,13 @@ def group_caches(
         for group in _pack(kinds[span], sizes, capacity)
     ]
     own = {layer: table for table, (_, group) in enumerate(groups) for layer in group}
-    return CacheGroups(tuple(span for span, _ in groups), tuple(own[owner] for owner in _owners(config)))
-
-
-def _owners(config: ModelConfig) -> list[int]:
-    """For each layer, the one whose cache it reads."""
-    return [layer if shape.kv_from is None else shape.kv_from for layer, shape in enumerate(config.shapes)]
+    return CacheGroups(tuple(span for span, _ in groups), tuple(own[owner] for owner in config.cache_owners))
 
 
 def _spans(config: ModelConfig, specs: Sequence[CacheSpec], max_length: int) -> list[Span]:
     """A cache must reach as far back as the furthest that any layer looks in it."""
     windows, reaches = config.windows or (0,) * len(specs), [0] * len(specs)
-    for owner, window in zip(_owners(config), windows, strict=True):
+    for owner, window in zip(config.cache_owners, windows, strict=True):
         reaches[owner] = max(reaches[owner], max_length if config.foreign else window or max_length)
     return [
         "state" if isinstance(spec, StateSpec) else "all" if reach >= max_length else reach

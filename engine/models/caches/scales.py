@@ -35,8 +35,7 @@ def read_kv_scales(
         if (match := NAME.fullmatch(plain_name(name)))
     }
     scales = {}
-    for layer, shape in enumerate(config.shapes):
-        owner = layer if shape.kv_from is None else shape.kv_from
+    for layer, (shape, owner) in enumerate(zip(config.shapes, config.cache_owners, strict=True)):
         found = [names[owner, kind] for kind in ("k", "kv", "v") if (owner, kind) in names]
         if found and itemsize(specs[owner].dtype) == 1:
             # A lone scale serves both keys and values.
