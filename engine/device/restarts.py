@@ -47,13 +47,9 @@ class DeviceRestarts:
         """Called when the device failed while running a request that was already a suspect."""
         self._next = self._diagnosis
 
-    def refund(self, num_failures: int) -> None:
-        """Give back the restarts that a suspect caused, once it has been blamed or has left.
-
-        The device's budget paid for its first failure, and the diagnosis budget for the rest.
-        """
-        self._device.refund(1)
-        self._diagnosis.refund(num_failures - 1)
+    def refund(self, was_diagnosis: bool) -> None:
+        """Give back a restart that a suspect caused, once it has been blamed or has left."""
+        (self._diagnosis if was_diagnosis else self._device).refund(1)
 
     def spend(self) -> float | None:
         """How long to wait before restarting, or None to give up."""

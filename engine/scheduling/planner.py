@@ -48,9 +48,9 @@ class Planner:
         options: Options,
         device: DeviceInfo,
         emit: Observer,
-        refund_restarts: Callable[[int], None] = lambda num_failures: None,
+        refund_restart: Callable[[bool], None] = lambda was_diagnosis: None,
     ) -> None:
-        """`refund_restarts` is told of failures that turn out to have been a request's, not the device's."""
+        """`refund_restart` is called for each failure that turns out to be a request's, not the device's."""
         self._options = options
         self._emit = emit
         self._replica = device.replica
@@ -70,7 +70,7 @@ class Planner:
             on_admitted=self._compile_grammar,
             replica=device.replica,
         )
-        self.triage = Triage(options, device, emit, refund_restarts)
+        self.triage = Triage(options, device, emit, refund_restart)
         self._drafts = DraftBudget(device.max_draft_lines, self._costs, self.roster, self.triage.is_suspect)
         self._step_numbers = count(1)
         self._opened: dict[int, Residency] = {}  # by id: the residencies that the device has been told of

@@ -28,14 +28,29 @@ CALM_STEPS = 10_000  # after this many steps without shrinking, the limit grows 
 
 
 @attrs.define
+class _Charge:
+    """What one failure cost its replica: a restart. All the rows of the step share it."""
+
+    refund: Callable[[], None] | None  # None once it has been given back
+
+    def settle(self) -> None:
+        if self.refund is not None:
+            self.refund()
+            self.refund = None
+
+
+@attrs.define
 class _Suspicion:
     start: int  # the positions of the row that failed
     stop: int
-    num_failures: int = 0
+    charges: list[_Charge] = attrs.Factory(list)  # one for each failure
     num_failures_alone: int = 0  # in isolation, and in a step of one token or one whole prompt
     passed: bool = False  # it has since got past the row that failed
     guilty: bool = False
-    refund_origin: Callable[[int], None] | None = None  # if it first failed on another replica
+
+    @property
+    def num_failures(self) -> int:
+        return len(self.charges)
 
     @property
     def isolated(self) -> bool:
@@ -84,7 +99,7 @@ class StepLimit:
 
 class Triage:
     def __init__(
-        self, options: Options, device: DeviceInfo, emit: Observer, refund_restarts: Callable[[int], None]
+        self, options: Options, device: DeviceInfo, emit: Observer, refund_restart: Callable[[bool], None]
     ) -> None:
         self._replica = device.replica
         # Not `Paging.longest`: a probe holds all its blocks in every table, and gives none back.
@@ -92,7 +107,7 @@ class Triage:
         max_length = min(options.max_model_len or num_pool_tokens, num_pool_tokens)
         self._canary, self._rehearsal = probes_for(device, max_length)
         self._emit = emit
-        self._refund_restarts = refund_restarts
+        self._refund_restart = refund_restart
         self._suspects: dict[Ticket, _Suspicion] = {}
         self._shelved: dict[bytes, _Suspicion] = {}  # by fingerprint, oldest first
         self.limit = StepLimit(options)
@@ -112,6 +127,7 @@ class Triage:
 
         num_tokens = sum(row.stop - row.start for _, row in rows)
         repeated = alone = False
+        charge = _Charge(lambda: self._refund_restart(repeated))
         for ticket, row in rows:
             if ticket.retired:  # any record of it was shelved when it left
                 self.joined(ticket)
@@ -124,7 +140,7 @@ class Triage:
             repeated |= suspicion.num_failures > 0
             alone = suspicion.isolated and len(rows) == 1
             suspicion.start, suspicion.stop, suspicion.passed = row.start, row.stop, False
-            suspicion.num_failures += 1
+            suspicion.charges.append(charge)
             keeps_kv &= suspicion.num_failures != 2
             suspicion.num_failures_alone += alone and (num_tokens == 1 or ticket.is_whole)
         if not alone and num_tokens > 1 and (repeated or fault.kind != "crash"):
@@ -164,7 +180,6 @@ class Triage:
     def hand_over(self, ticket: Ticket, other: "Triage") -> None:
         """A suspect that moves to another replica takes its record along."""
         if suspicion := self._suspects.pop(ticket, None):
-            suspicion.refund_origin = suspicion.refund_origin or self._refund_restarts
             other._suspects[ticket] = suspicion
 
     def is_suspect(self, ticket: Ticket) -> bool:
@@ -196,10 +211,8 @@ class Triage:
         if suspicion is None or suspicion.passed:
             return
         self.limit.relent()
-        self._refund_restarts(suspicion.num_failures)
-        if suspicion.refund_origin is not None:
-            suspicion.refund_origin(1)
-            suspicion.refund_origin = None
+        for charge in suspicion.charges:
+            charge.settle()
         self._emit(SuspectLeft(ticket.request_id, suspicion.num_failures))
         self._shelved[ticket.fingerprint.up_to(suspicion.stop)] = suspicion
         if len(self._shelved) > MAX_SHELVED:

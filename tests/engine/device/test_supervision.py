@@ -319,6 +319,27 @@ async def test_poison_with_no_good_request_between_still_spends_no_restarts(auto
         assert await attempt(engine, "good") == solo("good", ANSWER)
 
 
+@pytest.mark.parametrize("num_suspects, num_sends", [(1, 1), (4, 1), (1, 4)])
+async def test_one_failure_is_given_back_once_however_many_suspects_leave(
+    autojump_clock, num_suspects, num_sends
+):
+    async def is_alive_after_an_idle_kill():
+        await trio.sleep(20)
+        faults.kill_worker()
+        await trio.sleep(20)
+        return engine.is_ready
+
+    faults, hardware = Faults(), SimulatedHardware(start_ticks=4096)
+    async with open_simulated_engine(hardware, wrap=faults, max_restarts=3) as engine:
+        assert await is_alive_after_an_idle_kill() and await is_alive_after_an_idle_kill()
+        faults.fail_next_step()
+        for _ in range(num_sends):  # all of them give up while the worker restarts
+            sends = (partial(attempt, engine, str(number), timeout=0.5) for number in range(num_suspects))
+            assert set(await gather(*sends)) == {creche.DeadlineError}
+        assert await is_alive_after_an_idle_kill()
+        assert not await is_alive_after_an_idle_kill()
+
+
 @pytest.mark.parametrize("start_s, freezes", [(10**6, True), (40, False)])
 async def test_a_replacement_that_freezes_is_replaced_and_a_slow_one_gets_longer(
     autojump_clock, start_s, freezes
