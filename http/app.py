@@ -2,7 +2,6 @@
 
 import reprlib
 from functools import partial
-from importlib import metadata
 
 import attrs
 import trio
@@ -11,6 +10,7 @@ from quart_trio import QuartTrio
 from quart_trio.wrappers import TrioResponse
 from werkzeug.exceptions import NotFound
 
+import creche
 from creche.http import access
 from creche.http.apis import chat, completions, messages, models, openapi, pooling, responses, tokenization
 from creche.http.errors import RETRY_SOON, ApiError, api_error
@@ -77,7 +77,7 @@ def create_app(service: Service) -> QuartTrio:
     @app.get("/version")
     async def version() -> Response:
         """creche's version."""
-        return json_response({"version": metadata.version("creche")})
+        return json_response({"version": creche.__version__})
 
     @app.get("/load")
     async def load() -> Response:

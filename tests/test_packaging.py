@@ -22,6 +22,22 @@ def test_importing_creche_loads_neither_torch_nor_transformers():
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
+def test_it_serves_from_a_checkout_that_was_never_installed():
+    """`make gpu-check` runs that way."""
+    check = """
+import importlib.metadata as metadata
+installed, find = metadata.version("creche"), metadata.Distribution.from_name
+metadata.Distribution.from_name = lambda name: find("no such package" if name == "creche" else name)
+
+from creche.cli import main
+main(["fuzz", "--scenario", "zombies", "--seeds", "1", "--jobs", "1"], standalone_mode=False)
+print(installed)
+main(["--version"], "creche")
+"""
+    printed = subprocess.check_output([sys.executable, "-c", check], text=True).splitlines()
+    assert printed[-3:] == ["No violation.", printed[-2], f"creche, version {printed[-2]}"]
+
+
 @pytest.mark.model
 @pytest.mark.parametrize("compiler", [True, False])
 def test_a_wheel_built_from_the_sdist_serves_outside_the_checkout(tmp_path, tiny_llama, compiler):

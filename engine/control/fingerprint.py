@@ -1,14 +1,13 @@
 """The `system_fingerprint`: under the same one, a seeded request gets the same bits."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
 from hashlib import sha256
-from importlib import metadata
 
 import attrs
 
 from creche.engine.options import Options
 from creche.engine.tuning import Adapter, WeightsId
+from creche.engine.version import VERSION
 
 # The options that change an answer and that the model's `facts` do not already reflect.
 OPTIONS = (
@@ -26,10 +25,5 @@ class Fingerprints:
     def __call__(self, weights: WeightsId, adapter: Adapter | None) -> str:
         """The fingerprint starts with the weights' own digest, which tells a reader which weights answered."""
         chosen = [getattr(self._options, name) for name in OPTIONS]
-        rest = _version(), self._facts, chosen, sorted(set(self._arithmetic())), adapter and adapter.digest
+        rest = VERSION, self._facts, chosen, sorted(set(self._arithmetic())), adapter and adapter.digest
         return f"creche-{weights.digest[:12]}-{sha256(repr((weights.digest, rest)).encode()).hexdigest()[:12]}"
-
-
-@cache
-def _version() -> str:
-    return metadata.version("creche")

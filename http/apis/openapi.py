@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable, Iterator
 from functools import cache
-from importlib import metadata
 from typing import Any, TypeVar
 
 import msgspec
 from quart import Response
 from quart_trio import QuartTrio
 
+import creche
 from creche.http.service import Service
 from creche.http.transport.encoding import json_response
 
@@ -56,5 +56,5 @@ def _document(app: QuartTrio) -> dict[str, Any]:
             content = {"application/json": {"schema": references[bodies.index(handler.body)]}}
             operation["requestBody"] = {"required": True, "content": content}
         paths.setdefault(path, {})[method.lower()] = operation
-    info = {"title": "creche", "version": metadata.version("creche")}
+    info = {"title": "creche", "version": creche.__version__}
     return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas}}

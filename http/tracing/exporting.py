@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib import metadata
 from urllib.parse import SplitResult, urlsplit
 
 import trio
@@ -35,7 +34,7 @@ async def open_tracer(endpoint: str) -> AsyncIterator[Tracer]:
     except (ValueError, OSError) as error:
         raise creche.StartupError(f"--otlp-traces-endpoint: {error}") from error
     try:
-        yield provider.get_tracer("creche", metadata.version("creche"))
+        yield provider.get_tracer("creche", creche.__version__)
     finally:
         with trio.move_on_after(FLUSH_S, shield=True) as patience:
             await trio.to_thread.run_sync(provider.shutdown, abandon_on_cancel=True)

@@ -38,6 +38,9 @@ from creche.engine.requests.stream import Stream
 from creche.engine.requests.tenant import Tenant
 from creche.engine.startup import open_engine
 from creche.engine.text.prompts import Chat, Pair, Prompt, Text
+from creche.engine.version import VERSION
+
+__version__ = VERSION
 
 if TYPE_CHECKING:
     from creche import aio as aio

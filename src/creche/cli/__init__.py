@@ -9,10 +9,11 @@ from creche.cli.doctor import doctor
 from creche.cli.fuzz import fuzz
 from creche.cli.run_batch import run_batch
 from creche.cli.serve import serve
+from creche.engine.version import VERSION
 
 
 @click.group(name="creche", context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(package_name="creche")
+@click.version_option(VERSION)
 def main() -> None:
     """An LLM serving engine that no request can leak, hang or kill."""
 
