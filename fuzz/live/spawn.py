@@ -8,6 +8,7 @@ import sys
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import BinaryIO
 
 import attrs
 import psutil
@@ -61,7 +62,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 @asynccontextmanager
-async def spawn_server(model: str, args: Sequence[str]) -> AsyncIterator[Spawned]:
+async def spawn_server(model: str, args: Sequence[str], log: BinaryIO | None = None) -> AsyncIterator[Spawned]:
     command = [sys.executable, "-P", "-m", "creche", "serve", model, "--port", "0", *DEFAULT_ARGS, *args]
     env = {
         name: value for name, value in os.environ.items() if name not in ("VLLM_API_KEY", "CRECHE_ADMIN_KEY")
@@ -73,6 +74,9 @@ async def spawn_server(model: str, args: Sequence[str]) -> AsyncIterator[Spawned
         assert server.process.stderr is not None
         pending = b""
         async for data in server.process.stderr:
+            if log is not None:
+                log.write(data)
+                log.flush()
             *lines, pending = (pending + data).split(b"\n")
             for line in (raw.decode(errors="replace") for raw in lines):
                 server.log.append(line)

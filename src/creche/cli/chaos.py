@@ -1,6 +1,7 @@
 """creche chaos"""
 
 from contextlib import AsyncExitStack
+from typing import BinaryIO
 
 import click
 import httpx
@@ -9,7 +10,8 @@ from rich.console import Console
 
 import creche
 from creche.bench.client import BenchError
-from creche.fuzz.live.chaos import KILL_INTERVAL_S, Chaos
+from creche.cli.signals import until_signal
+from creche.fuzz.live.chaos import KILL_INTERVAL_S, Chaos, Check
 from creche.fuzz.live.everything import Extras, everything_for
 from creche.fuzz.live.spawn import spawn_server
 from creche.fuzz.live.target import open_target
@@ -49,6 +51,11 @@ from creche.fuzz.live.target import open_target
     is_flag=True,
     help="With --spawn, also use two replicas, tenants, adapters that come and go, and a small pool and queue.",
 )
+@click.option(
+    "--server-log",
+    type=click.File("wb", lazy=False),
+    help="With --spawn, write the server's log to this file, or with - to standard output.",
+)
 def chaos(
     words: tuple[str, ...],
     spawn: str | None,
@@ -60,22 +67,24 @@ def chaos(
     api_key: str | None,
     hogs: bool,
     everything: bool,
+    server_log: BinaryIO | None,
 ) -> None:
     """Send rude traffic to an OpenAI-compatible server that you run, and check that nobody else notices."""
     if spawn is None and len(words) != 1:
         raise click.UsageError("give the URL of your server, or --spawn MODEL")
-    if everything and spawn is None:
-        raise click.UsageError("--everything needs --spawn MODEL")
-    console = Console(stderr=True)
+    if spawn is None and (everything or server_log):
+        raise click.UsageError(f"{'--everything' if everything else '--server-log'} needs --spawn MODEL")
+    console, verdicts = Console(stderr=True), list[Check]()
 
-    async def run() -> Chaos:
+    async def run() -> None:
         async with AsyncExitStack() as stack:
             status = stack.enter_context(console.status("Starting"))
             extras, spawned = Extras(api_key=api_key), None
             if spawn is not None:
                 if everything:
                     extras = stack.enter_context(everything_for(spawn, api_key))
-                spawned = await stack.enter_async_context(spawn_server(spawn, [*extras.flags, *words]))
+                flags = [*extras.flags, *words]
+                spawned = await stack.enter_async_context(spawn_server(spawn, flags, server_log))
             target = await stack.enter_async_context(
                 open_target(spawned.url if spawned else words[0], model, extras.api_key)
             )
@@ -85,13 +94,21 @@ def chaos(
                 await done.send_hogs(click.echo)
             status.update(f"Sending traffic for {time_s:g} s")
             await done.run(time_s, clients)
-        return done
+        _report(done, everything)
+        verdicts.extend(done.checks)
 
     try:
-        done = trio.run(run)
+        # A signal must not leave our server running.
+        signum = trio.run(until_signal, run) if spawn else trio.run(run)
     except (creche.StartupError, BenchError, httpx.HTTPError, httpx.InvalidURL) as error:
         raise click.ClickException(f"{spawn or words[0]}: {str(error) or type(error).__name__}") from None
+    if signum:
+        raise SystemExit(128 + signum)
+    if any(check.num_failures for check in verdicts):
+        raise SystemExit(1)
 
+
+def _report(done: Chaos, everything: bool) -> None:
     harm = f"{done.num_hang_ups} hang-ups, {done.num_kills} workers killed, {done.num_freezes} frozen"
     click.echo(f"{harm}, over {' '.join(done.routes)}")
     if everything:
@@ -105,5 +122,3 @@ def chaos(
             )
         else:
             click.echo(f"PASS  {check.name} ({check.num_tries})" if check.num_tries else f"SKIP  {check.name}")
-    if any(check.num_failures for check in done.checks):
-        raise SystemExit(1)

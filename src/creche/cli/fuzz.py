@@ -1,7 +1,9 @@
 """creche fuzz"""
 
 import itertools
+import signal
 import time
+from collections.abc import Iterable
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -39,7 +41,7 @@ def fuzz(
     cancel: tuple[str, int] | None,
 ) -> None:
     """Test the real engine in a simulated world, with faults. One seed replays any failure."""
-    from creche.fuzz.simulator.campaign import Case, Tally, run_cases
+    from creche.fuzz.simulator.campaign import Case, Tally
 
     if scenario and checkpoints:
         raise click.UsageError("--checkpoints runs scenarios of its own: leave out --scenario")
@@ -52,10 +54,23 @@ def fuzz(
     seeds = seeds or (None if time_s else 4 if checkpoints else 100)
     numbers = itertools.islice(itertools.count(start), seeds)
     cases = (Case(seed, incident=scenario, small=checkpoints) for seed in numbers)
-    total, began = Tally(), time.monotonic()
-    reported = began
+    total = Tally()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        _run(cases, jobs or available_cores(), time_s, total)
+    except* KeyboardInterrupt:
+        if total.num_seeds:
+            _summarize(total)
+        raise click.Abort from None
+    return _summarize(total)
+
+
+def _run(cases: Iterable["Case"], num_jobs: int, time_s: float | None, total: "Tally") -> None:
+    from creche.fuzz.simulator.campaign import run_cases
+
+    reported = began = time.monotonic()
     console = Console(stderr=True)
-    with console.status("Starting") as status, closing(run_cases(cases, jobs or available_cores())) as tallies:
+    with console.status("Starting") as status, closing(run_cases(cases, num_jobs)) as tallies:
         for tally in tallies:
             total.add(tally)
             now = time.monotonic()
@@ -66,7 +81,6 @@ def fuzz(
                 reported = now
             if total.failure or (time_s and now > began + time_s):
                 break
-    return _summarize(total)
 
 
 def _summarize(total: "Tally") -> None:

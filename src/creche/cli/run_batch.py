@@ -3,7 +3,6 @@
 import re
 import signal
 import sys
-from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,9 +19,9 @@ from creche.batch.origin import Origin, model_digest, settings_digest
 from creche.batch.output import open_output
 from creche.cli.flags import GROUPS, Dialect, model_command, values_for
 from creche.cli.process import open_own_engine, run_and_exit
+from creche.cli.signals import until_signal
 from creche.engine.models.checkpoints.checkpoint import find_checkpoint
 from creche.http.options import ServerOptions
-from creche.nursery import open_plain_nursery
 
 ALL_FAILED = 3  # an exit status
 SERVER_FLAGS = (
@@ -92,7 +91,7 @@ def _run_batch(model: str, input_path: Path, output_path: Path, values: dict[str
         output.resume(origin)
         progress = Progress(output, source.num_requests)
         try:
-            signum = trio.run(_until_signal, run) if output.num_rows < source.num_requests else None
+            signum = trio.run(until_signal, run) if output.num_rows < source.num_requests else None
         except BatchError:
             progress.summarize()
             raise
@@ -100,19 +99,3 @@ def _run_batch(model: str, input_path: Path, output_path: Path, values: dict[str
     if signum:
         return 128 + signum
     return ALL_FAILED if 0 < output.num_failed == output.num_rows else 0
-
-
-async def _until_signal(work: Callable[[], Awaitable[None]]) -> int | None:
-    """Returns the signal that stopped the work, if one did."""
-
-    async def work_and_stop() -> None:
-        await work()
-        nursery.cancel_scope.cancel()
-
-    signum = None
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with open_plain_nursery() as nursery:
-            nursery.start_soon(work_and_stop)
-            signum = await anext(signals)
-            nursery.cancel_scope.cancel()
-    return signum

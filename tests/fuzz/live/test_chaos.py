@@ -1,8 +1,10 @@
+import signal
 import subprocess
 from collections import Counter
 from functools import partial
 
 import attrs
+import psutil
 import pytest
 import trio
 from click.testing import CliRunner
@@ -14,6 +16,7 @@ from creche.engine.memory.lease import Lease
 from creche.fuzz import SimulatedHardware
 from creche.fuzz.live import bystander, chaos
 from creche.fuzz.live.everything import everything_for
+from creche.fuzz.live.spawn import is_alive
 from creche.fuzz.live.target import open_target
 from creche.fuzz.live.vitals import Vitals
 from creche.fuzz.simulator import model
@@ -110,6 +113,16 @@ def test_the_real_model_survives_kills_and_freezes():
     assert (done.returncode, [line[:4] for line in lines]) == (0, ["PASS"] * 7)
     assert " 0 " not in summary
     assert summary.endswith("/v1/completions /v1/chat/completions /v1/responses /v1/messages")
+
+
+@pytest.mark.model
+def test_a_run_that_is_terminated_takes_its_server_with_it(tiny_llama):
+    command = [*CRECHE, "chaos", "--spawn", str(tiny_llama), "--server-log", "-"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
+        assert any("Serving" in line for line in run.stdout)
+        (server,) = psutil.Process(run.pid).children()
+        run.terminate()
+    assert run.returncode == 128 + signal.SIGTERM and not is_alive(server)
 
 
 def test_a_slow_leak_shows_and_warm_up_or_noise_does_not():

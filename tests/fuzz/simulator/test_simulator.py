@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -76,3 +77,29 @@ def test_the_example_for_embedders_passes():
 @pytest.mark.slow
 def test_the_engine_does_not_depend_on_its_assertions():
     subprocess.run([sys.executable, "-O", "-m", "creche", "fuzz", "--seeds", "5", "--jobs", "1"], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("jobs, signum", [("1", signal.SIGINT), ("2", signal.SIGTERM)])
+def test_a_run_that_is_stopped_says_how_far_it_got(jobs, signum):
+    program = f"""
+import os, signal
+from creche.cli import main
+from creche.fuzz.simulator import campaign
+
+def run_cases(*arguments, run=campaign.run_cases):
+    tallies = run(*arguments)
+    try:
+        yield next(tallies)
+        os.kill(os.getpid(), {signum:d})
+        yield from tallies
+    finally:
+        tallies.close()
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+campaign.run_cases = run_cases
+main(["fuzz", "--scenario", "zombies", "--jobs", "{jobs}"])
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.split()) == (1, ["Aborted!"])
+    assert "\n1 seeds, " in done.stdout
