@@ -22,11 +22,15 @@ class StartupError(CrecheError):
 
 
 class InvalidRequestError(CrecheError, ValueError):
-    """The request was refused, or its own constraints left no next token. `param` names the field at fault."""
+    """The request was refused, or its own constraints left no next token. `param` names the field at fault.
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    `code` is "context_length_exceeded" if the request cannot fit in the context, and otherwise None.
+    """
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+        self.code = code
 
 
 class OverloadedError(CrecheError):

@@ -47,8 +47,7 @@ def api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case creche.InvalidRequestError():
-            too_long = "maximum context length" in str(error)
-            return ApiError(400, str(error), error.param, "context_length_exceeded" if too_long else None)
+            return ApiError(400, str(error), error.param, error.code)
         case creche.OverShareError():
             return ApiError(429, str(error), code="over_share", headers=RETRY_SOON)
         case creche.OverloadedError():

@@ -128,6 +128,7 @@ class Door:
         return InvalidRequestError(
             f"This model's maximum context length is {self.max_model_len} tokens{why}, but {problem}. {remedy}",
             param,
+            code="context_length_exceeded",
         )
 
     def render(self, given: object) -> tuple[object, str]:

@@ -59,7 +59,7 @@ class Body:
                 raise
             if name == "tools" and "of the tool" not in str(error):  # the content's schema may be at fault too
                 name = [name, *self._shapes()][-1]
-            raise InvalidRequestError(f"{name}: {error}", name) from None
+            raise InvalidRequestError(f"{name}: {error}", name, error.code) from None
 
     def _own_names(self) -> dict[str, str]:
         """Maps the engine's name for a param to this body's, where they differ."""

@@ -80,10 +80,6 @@ class Generation:
         splitter = self._splitters.get(part.index)
         return splitter.finish_reason(part.finish_reason) if splitter else part.finish_reason
 
-    def has_called(self, index: int) -> bool:
-        """Whether the pieces of this choice so far include calls, and each of them was closed."""
-        return index in self._splitters and self._splitters[index].has_whole_calls
-
     def has_reasoned(self, index: int) -> bool:
         return index in self._splitters and self._splitters[index].has_reasoned
 

@@ -146,3 +146,15 @@ async def test_a_model_can_be_got_by_name_and_the_load_counts_replies():
         assert (await client.get("/load")).json() == {"server_load": 0}
         async with client.stream("POST", CHATS, json=CHAT | {"stream": True}):
             assert (await client.get("/load")).json() == {"server_load": 1}
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions", "/v1/responses"])
+async def test_only_a_request_that_is_too_long_gets_the_code_that_makes_an_agent_shorten_it(route):
+    async with simulated_server(max_model_len=200) as server:
+
+        async def error_of(body):
+            return (await server.client.post(route, json=body)).json()["error"]
+
+        assert (await error_of(ask(route, "a" * 300, 1)))["code"] == "context_length_exceeded"
+        quoted = await error_of(ask(route, "a", 1) | {"truncation_side": "maximum context length"})
+        assert "maximum context length" in quoted["message"] and quoted["code"] is None
