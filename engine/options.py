@@ -349,7 +349,7 @@ class Options(OptionGroup):
         "auto",
         checks.one_of("auto", "fp8", "fp8_e5m2", "float16", "bfloat16"),
         "The type of the KV. `auto` follows `--dtype`. 8 bits hold twice the tokens of 16, and move answers a "
-        "little: see models.md.",
+        "little: see quantization.md.",
         synonyms={"fp8_e4m3": "fp8", "half": "float16"},
     )
     kv_cache_dtype_skip_layers: tuple[str, ...] = option(
