@@ -7,6 +7,7 @@ those of the others that wait, so it saves up nothing while it is idle.
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from creche.engine.scheduling.residency import Account, Residency
 
@@ -57,7 +58,7 @@ class Shares:
     def in_turn(self, waiting: Sequence[Residency], num_in_queue: int) -> Iterator[Residency]:
         """These waiters, given in queue order, in the order to try them. Each may be admitted meanwhile.
 
-        A tenant passes the first in the queue only with a waiter that is at least as urgent.
+        A tenant's next waiter passes no other tenant's that is more urgent, which could preempt it at once.
         """
         if not waiting or waiting[0].account.num_waiting == num_in_queue:
             yield from tuple(waiting)
@@ -67,7 +68,10 @@ class Shares:
             queues[waiter.account].append(waiter)
         while queues:
             heads = sorted((queue[0] for queue in queues.values()), key=lambda r: r.ticket.queue_order)
-            rivals = [head.account for head in heads if head.ticket.priority <= heads[0].ticket.priority]
+            most_urgent = accumulate((head.ticket.priority for head in heads), min)
+            rivals = [
+                h.account for h, best in zip(heads, most_urgent, strict=True) if h.ticket.priority == best
+            ]
             account = self.promised if self.promised and self.promised in queues else min(rivals, key=_standing)
             yield queues[account].popleft()
             if not queues[account]:

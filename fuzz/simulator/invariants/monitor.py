@@ -36,6 +36,7 @@ from creche.fuzz.simulator.invariants.withdrawals import Withdrawals
 from creche.fuzz.simulator.journal import Journal
 
 MAX_CRAMPED_STEPS = 200
+MAX_IDLE_PREEMPTIONS = 200  # more than any scenario has slots
 
 
 class Monitor(Watcher):
@@ -61,6 +62,7 @@ class Monitor(Watcher):
         self._in_flight: deque[tuple[Step | Transfer, list[Lease]]] = deque()
         self._num_withdrawn = 0  # steps in flight at the last withdrawal, and not yet answered
         self._num_cramped = 0  # consecutive steps that were limited to fewer tokens than there are residents
+        self._num_idle_preemptions = 0  # since the device last computed a row
         self._may_lack_memory = False
         self._cancelled: set[int] = set()  # residents that were already cancelled when this plan began
         self._lengths: dict[int, list[int]] = {}  # of each residency's tables, when they were last looked at
@@ -86,10 +88,8 @@ class Monitor(Watcher):
             if any(residency.lease.firsts):
                 source = "the swap space" if restored else "the cache"
                 self._journal.reach(f"a window or a state was taken from {source}")
-        elif isinstance(event, events.Preempted) and self._options.preemption_mode == "swap":
-            own = [r for r in self._planner.roster.residents if r.ticket.request_id == event.request_id]
-            if not event.swapped and all(residency.computed for residency in own):
-                self._journal.reach("the swap space was full")
+        elif isinstance(event, events.Preempted):
+            self._note_preemption(event)
         elif isinstance(event, events.DeviceFailed):
             self._note_failure(event)
 
@@ -179,7 +179,7 @@ class Monitor(Watcher):
                         self._journal.violate("a block was published too early", residency.ticket.request_id)
                     self._cache.confirm(residency, row)
                     self._fairness.computed(residency.ticket, row.position)
-                    self._is_proven = True
+                    self._is_proven, self._num_idle_preemptions = True, 0
         self._journal.note([answer], self._name)
 
     def failing(self, fault: Fault) -> None:
@@ -225,6 +225,15 @@ class Monitor(Watcher):
                 if len(table) > lengths[number]:
                     self._cache.reuse(table[lengths[number] :])
                     lengths[number] = len(table)
+
+    def _note_preemption(self, event: events.Preempted) -> None:
+        self._num_idle_preemptions += 1
+        if self._num_idle_preemptions > MAX_IDLE_PREEMPTIONS:
+            self._journal.violate("preemptions went round in a circle", event.request_id)
+        if self._options.preemption_mode == "swap" and not event.swapped:
+            own = [r for r in self._planner.roster.residents if r.ticket.request_id == event.request_id]
+            if all(residency.computed for residency in own):
+                self._journal.reach("the swap space was full")
 
     def _note_failure(self, event: events.DeviceFailed) -> None:
         if event.kept_kv:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from itertools import count
 
 import pytest
@@ -10,7 +11,7 @@ import trio
 import creche
 from creche import Sampling, Tenant, events
 from creche.fuzz import SimulatedHardware, open_simulated_engine
-from support.simulated import settled, solo
+from support.simulated import gather, settled, solo
 
 SHORT = Sampling(max_tokens=16, temperature=0, ignore_eos=True)
 LONG = Sampling(max_tokens=200, temperature=0, ignore_eos=True)
@@ -187,3 +188,26 @@ async def test_a_tenants_own_limits(autojump_clock):
         for bad in "", 5, "x" * 129:
             with pytest.raises(creche.InvalidRequestError, match="a tenant's name"):
                 await engine.generate("a", tenant=bad)
+
+
+async def test_a_tenants_turn_does_not_put_it_ahead_of_a_request_that_would_preempt_it(autojump_clock):
+    cached, preemptions = [1] * 40, []
+
+    async def send(delay_ms, tenant, priority, prompt, max_tokens):
+        await trio.sleep(delay_ms / 1000)
+        sampling = Sampling(max_tokens=max_tokens, seed=1, ignore_eos=True)
+        result = await engine.generate(prompt, sampling, tenant=tenant, priority=priority)
+        return result.token_ids == solo(prompt, sampling)
+
+    requests = [
+        (0, "first in the queue", 0, cached, 30),
+        (1, "first in the queue", 0, [2], 2),
+        (5, "urgent", -1, [3], 2),
+        (6, "urgent", -1, [4] * 60, 2),
+        (7, "least served", 0, cached, 2),
+    ]
+    options = {"max_num_seqs": 1, "num_gpu_blocks_override": 5, "block_size": 16, "priority_aging": 0.001}
+    async with open_simulated_engine(preemption_mode="swap", **options) as engine:
+        with engine.observe(preemptions.append, only=(events.Preempted,)):
+            assert all(await gather(*(partial(send, *request) for request in requests)))
+    assert not preemptions

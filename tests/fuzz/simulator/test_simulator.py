@@ -55,6 +55,12 @@ def test_fixed_seeds_are_clean_and_reach_every_rare_situation():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", [362])
+def test_a_later_seed_that_found_a_bug_is_clean(seed):
+    assert run_case(Case(seed)).failure is None
+
+
+@pytest.mark.slow
 def test_cancelling_at_every_checkpoint_is_clean():
     tally = run_case(Case(1, small=True))
     assert tally.failure is None and tally.num_runs > 100
