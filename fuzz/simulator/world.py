@@ -260,8 +260,11 @@ class World:
         status = engine.status()
         others = [own for own in status.replicas if own.state == "serving"]
         own = status.replicas[number]
-        if own.state == "restarting" and own.num_choices and others and self._ledger.num_failures == 1:
-            self._journal.violate("a request waited for a replica that was down", repr(own))
+        if own.state == "restarting" and own.num_choices and self._ledger.num_failures == 1:
+            # If a step failed before the kill could land, its suspects must spare the last replica standing.
+            num_spared = 0 if replica.monitor.fault.is_external else 1
+            if len(others) > num_spared:
+                self._journal.violate("a request waited for a replica that was down", repr(own))
         replica.num_outages -= 1
 
     def _check_reasons(self) -> None:

@@ -68,7 +68,7 @@ class Monitor(Watcher):
         self._lengths: dict[int, list[int]] = {}  # of each residency's tables, when they were last looked at
         self._probe_blocks: list[int] = []
         self._tickets: set[Ticket] = set()
-        self._fault = Fault("crash", "")  # the latest
+        self.fault = Fault("crash", "")  # the latest
         self._is_proven = True  # the device has computed a request's row since its last failure
 
     def started(self, planner: Planner) -> None:
@@ -188,7 +188,7 @@ class Monitor(Watcher):
             self._journal.reach("the worker died during a swap")
         if any(isinstance(command, Fill) for command, _ in self._in_flight):
             self._journal.reach("the worker died while an adapter was sent")
-        self._fault = fault
+        self.fault = fault
         self._may_lack_memory |= fault.kind != "timeout"
         self.recalled()
 
@@ -241,9 +241,9 @@ class Monitor(Watcher):
                 self._journal.reach("a stream went on from kept KV")
         else:
             self._cache.reset([])
-            if self._fault.kept_kv and event.diagnosing:
+            if self.fault.kept_kv and event.diagnosing:
                 self._journal.reach("kept KV was dropped after a repeat")
-            elif self._fault.kept_kv and self._is_proven:
+            elif self.fault.kept_kv and self._is_proven:
                 self._journal.violate_at_end("sound KV was thrown away", event.detail)
         self._is_proven = False
 

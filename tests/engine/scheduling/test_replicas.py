@@ -84,6 +84,16 @@ async def test_streams_move_with_the_same_tokens(autojump_clock, size, fault, ke
         await settled(engine)
 
 
+@pytest.mark.parametrize("size, stays", [(2, True), (3, False)])
+async def test_a_request_whose_step_failed_spares_the_last_replica_standing(autojump_clock, size, stays):
+    faults, hardware = Faults(), SimulatedHardware()
+    async with open_simulated_engine(hardware, wrap=faults, data_parallel_size=size) as engine:
+        hardware.start_ticks = 5 * 1024
+        faults.fail_next_step("crash")
+        assert (await replica_of(engine, "a") == 0) == stays
+        assert states(engine)[0] == ("serving" if stays else "restarting")
+
+
 async def test_streams_stay_with_their_kv_if_the_worker_is_soon_back(autojump_clock):
     faults, hardware = Faults(), SimulatedHardware(start_ticks=300)
     async with open_simulated_engine(hardware, wrap=faults, data_parallel_size=2) as engine:
