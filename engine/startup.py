@@ -23,7 +23,7 @@ from creche.engine.errors import InvalidRequestError, StartupError
 from creche.engine.events import Admitted, Blamed, DeviceFailed, Generated, Stepped
 from creche.engine.grammars.checker import Checker
 from creche.engine.grammars.compiler import Vocabulary
-from creche.engine.machine.resources import available_cores, available_memory_bytes
+from creche.engine.machine.resources import available_cores, available_memory_bytes, return_freed_memory
 from creche.engine.memory.paging import Paging
 from creche.engine.models.adapters.reading import read_adapter
 from creche.engine.models.checkpoints.checkpoint import find_checkpoint
@@ -157,7 +157,14 @@ async def open_parts(
 
 async def _read_adapter(config: ModelConfig, options: Options, source: str) -> Adapter:
     """It is kept in memory, and may take half of what is free."""
-    return await in_thread(lambda: read_adapter(source, config, options, available_memory_bytes() // 2))
+
+    def read() -> Adapter:
+        try:
+            return read_adapter(source, config, options, available_memory_bytes() // 2)
+        finally:
+            return_freed_memory()  # or each thread that ever reads one keeps the holes that its tensors left
+
+    return await in_thread(read)
 
 
 @asynccontextmanager

@@ -42,7 +42,7 @@ def return_large_blocks_when_freed() -> None:
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_MMAP_THRESHOLD, 1 << 19)
-        mallopt(M_TRIM_THRESHOLD, 16 << 20)
+        mallopt(M_TRIM_THRESHOLD, 1 << 20)  # each thread's heap may keep this much that is free at its top
 
 
 def available_cores(root: Path = Path("/")) -> int:
