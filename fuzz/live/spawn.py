@@ -17,8 +17,12 @@ import trio
 from creche.engine.errors import StartupError
 from creche.nursery import open_plain_nursery
 
-# A short watchdog, so that a freeze is over in seconds, and more restarts than the kills can use up.
-DEFAULT_ARGS = ("--step-timeout", "3", "--max-restarts", "100000", "--shutdown-timeout", "1")
+DEFAULT_ARGS = (
+    *("--step-timeout", "3"),  # so that a freeze is over in seconds
+    *("--max-restarts", "100000"),  # more than the kills can use up
+    *("--max-stored-bytes", "262144"),  # the default takes hours to fill, and would look like a leak until then
+    *("--shutdown-timeout", "1"),
+)
 
 
 @attrs.define

@@ -16,9 +16,9 @@ from creche.engine.memory.lease import Lease
 from creche.fuzz import SimulatedHardware
 from creche.fuzz.live import bystander, chaos
 from creche.fuzz.live.everything import everything_for
-from creche.fuzz.live.spawn import is_alive
+from creche.fuzz.live.spawn import DEFAULT_ARGS, is_alive
 from creche.fuzz.live.target import open_target
-from creche.fuzz.live.vitals import Vitals
+from creche.fuzz.live.vitals import ALLOWANCES, MIB, Vitals
 from creche.fuzz.simulator import model
 from creche.http import exchange
 from creche.nursery import open_plain_nursery
@@ -66,6 +66,11 @@ async def test_a_server_whose_answers_drift_fails_the_witnesses(monkeypatch):
 def extras(tiny_llama):
     with everything_for(str(tiny_llama)) as made:
         yield made
+
+
+def test_a_spawned_servers_stored_responses_cannot_pass_for_a_leak(tiny_llama):
+    with serve.make_context("serve", [str(tiny_llama), *DEFAULT_ARGS]) as context:
+        assert context.params["max_stored_bytes"] < ALLOWANCES["server MiB"][1] * MIB
 
 
 def test_everything_is_made_of_flags_and_adapters_that_the_server_takes(extras, tiny_llama):
