@@ -126,14 +126,15 @@ class Triage:
         self._is_fruitless = True
 
         num_tokens = sum(row.stop - row.start for _, row in rows)
+        may_be_too_large = fault.kind == "out of memory" and min(num_tokens, self.limit.num_tokens) > 1
         repeated = alone = False
         charge = _Charge(lambda: self._refund_restart(repeated))
         for ticket, row in rows:
             if ticket.retired:  # any record of it was shelved when it left
                 self.joined(ticket)
             suspicion = self._suspects.get(ticket)
-            if suspicion is not None and row.stop <= suspicion.start and fault.kind == "out of memory":
-                # The step was too large. Keep the record of the later position, which this would replace.
+            if suspicion is not None and row.stop <= suspicion.start and may_be_too_large:
+                # Smaller steps may pass. Keep the record of the later position, which this would replace.
                 continue
             if suspicion is None or row.stop <= suspicion.start:
                 suspicion = self._suspects[ticket] = _Suspicion(row.start, row.stop)

@@ -64,6 +64,20 @@ async def test_one_poison_request_among_31_fails_alone(autojump_clock, effect, p
     assert resent is (creche.GenerationError if effect == "nan" else creche.InvalidRequestError)
 
 
+@pytest.mark.parametrize("effect", ["crash", "hang", "out of memory"])
+async def test_poison_is_blamed_though_its_first_failure_was_at_a_later_place(autojump_clock, effect):
+    async def disturb():
+        await trio.sleep(0.1)
+        faults.poison("x" * 10, effect)  # it strikes only when the prompt is computed again
+        faults.fail_next_step("crash")
+
+    faults = Faults()
+    async with open_simulated_engine(SimulatedHardware(keeps_kv=False), wrap=faults) as engine:
+        result, _ = await gather(partial(attempt, engine, "x" * 10, LONG), disturb)
+        assert result is creche.GenerationError and restarts(engine) <= 7
+        assert await attempt(engine, "other") == solo("other", ANSWER)
+
+
 @pytest.mark.parametrize(
     "effect, timeout", [("crash", None), ("hang", None), ("hang", 0.5), ("hang", 4.5), ("hang", 10)]
 )

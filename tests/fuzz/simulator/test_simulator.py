@@ -55,7 +55,7 @@ def test_fixed_seeds_are_clean_and_reach_every_rare_situation():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [362, 8911])
+@pytest.mark.parametrize("seed", [362, 8911, 15281])
 def test_a_later_seed_that_found_a_bug_is_clean(seed):
     assert run_case(Case(seed)).failure is None
 
