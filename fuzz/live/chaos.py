@@ -304,6 +304,10 @@ class Chaos:
     async def _take_vitals(self) -> None:
         assert self._spawned is not None
         with suppress(httpx.HTTPError):
+            status = (await self._target.http.get("/status")).json()
+            if any(replica["state"] != "serving" for replica in status["replicas"]):
+                await trio.sleep(0.5)  # a reading without its processes would make later ones look like growth
+                return
             for num_tasks in (await self._target.gauges(["creche:tasks"])).values():
                 await trio.to_thread.run_sync(self.vitals.sample, self._spawned.process.pid, num_tasks)
         await trio.sleep_until(min(trio.current_time() + VITALS_INTERVAL_S, self._stop_at))
