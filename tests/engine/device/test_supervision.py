@@ -71,10 +71,12 @@ async def test_poison_is_blamed_though_its_first_failure_was_at_a_later_place(au
         faults.poison("x" * 10, effect)  # it strikes only when the prompt is computed again
         faults.fail_next_step("crash")
 
-    faults = Faults()
-    async with open_simulated_engine(SimulatedHardware(keeps_kv=False), wrap=faults) as engine:
+    faults, hardware = Faults(), SimulatedHardware(keeps_kv=False)
+    short_steps = {"max_num_batched_tokens": 16, "max_num_seqs": 4}  # so that no step reaches both places
+    async with open_simulated_engine(hardware, wrap=faults, **short_steps) as engine:
         result, _ = await gather(partial(attempt, engine, "x" * 10, LONG), disturb)
-        assert result is creche.GenerationError and restarts(engine) <= 7
+        assert result is creche.GenerationError
+        assert restarts(engine) <= 8  # the crash, three while steps shrink, and four to blame it
         assert await attempt(engine, "other") == solo("other", ANSWER)
 
 
