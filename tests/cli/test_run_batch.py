@@ -11,6 +11,7 @@ import trio
 from click.testing import CliRunner
 
 from creche.cli import main
+from creche.cli.signals import until_signal
 from support.batches import answers, line, rows_in, save
 from support.servers import CRECHE
 
@@ -63,7 +64,7 @@ async def test_a_signal_cancels_the_work(signum):
         signal.raise_signal(signum)
         await trio.sleep_forever()
 
-    assert await module._until_signal(work) == signum
+    assert await until_signal(work) == signum
 
 
 @pytest.mark.model
