@@ -287,7 +287,7 @@ class Chaos:
         wait_s = self._kill_interval_s * self._rng.uniform(0.6, 1.4)
         await trio.sleep_until(min(trio.current_time() + wait_s, self._stop_at))
         try:
-            status = (await self._target.http.get("/status")).json()
+            status = await self._target.status()
         except httpx.HTTPError:
             return  # the other checks will have plenty to say
         freeze = self.num_kills > 2 * self.num_freezes
@@ -304,7 +304,7 @@ class Chaos:
     async def _take_vitals(self) -> None:
         assert self._spawned is not None
         with suppress(httpx.HTTPError):
-            status = (await self._target.http.get("/status")).json()
+            status = await self._target.status()
             if any(replica["state"] != "serving" for replica in status["replicas"]):
                 await trio.sleep(0.5)  # a reading without its processes would make later ones look like growth
                 return
@@ -332,11 +332,10 @@ class Chaos:
         counts = f"{spawned.num_tracebacks} tracebacks, and {spawned.num_restarts} workers lost"
         unexplained = spawned.num_tracebacks or spawned.num_restarts > self.num_kills + self.num_freezes
         quiet.record(f"it has {counts}" if unexplained else None)
-        self.checks += [stops, quiet]
+        flat, growing = Check("what it holds is flat, in a run of several minutes"), self.vitals.growing()
         if self.vitals.trends():
-            flat, growing = Check("what it holds is flat after warm-up"), self.vitals.growing()
             flat.record(f"{' and '.join(growing)} grew" if growing else None)
-            self.checks.append(flat)
+        self.checks += [stops, quiet, flat]
 
 
 def _is_full(exchange: BareRequest) -> bool:

@@ -63,6 +63,10 @@ class Target:
         finally:
             tcp.socket.close()
 
+    async def status(self) -> Any:
+        """creche's `/status`, which other servers lack."""
+        return (await self.http.get("/status")).json()
+
     async def gauges(self, names: Sequence[str] = GAUGES) -> dict[str, float]:
         """Read the named metrics, leaving out any that the server lacks. By default, vLLM's gauges of load."""
         response = await self.http.get("/metrics")
