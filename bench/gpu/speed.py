@@ -43,7 +43,8 @@ async def measure_rates(setting, folder, verdicts, deterministic):
         f"{setting.crowd} streams": (crowd, greedy, setting.crowd * setting.answer),
     }
     rates = {}
-    async with open_model(setting, folder, deterministic=deterministic) as engine:
+    # A made-up model repeats itself, so drafts would give it several tokens for each reading of its weights.
+    async with open_model(setting, folder, deterministic=deterministic, speculation=False) as engine:
         for name, (prompts, sampling, num_tokens) in workloads.items():
             times, answers, _ = zip(
                 *[await run_batch(engine, prompts, sampling) for _ in range(3)], strict=True

@@ -14,12 +14,17 @@ POISON, EFFECT = 262, sys.argv[1]
 
 
 class PoisonedRunner(Runner):
-    def run(self, rows, *args):
+    def forward(self, rows):
         if any(row.opening.token_ids[0] == POISON and row.start <= 12 < row.stop for row in rows):
             if EFFECT == "raise":
                 raise RuntimeError("poison")
             if EFFECT == "allocate":
-                torch.empty(2**60, dtype=torch.uint8)
+                self._decoder.ops.empty((2**60,), torch.uint8)
+            if EFFECT == "stray":  # a kernel reads far outside the embedding
+                far = torch.full((1,), 2**31 - 1, dtype=torch.int32, device="cuda")
+                self._decoder.ops.embed(self._activations.hidden[:1], self._decoder.embedding, far)
+            if EFFECT == "stall":  # a kernel that outlasts the step's timeout
+                torch.cuda._sleep(10**10)
             if EFFECT == "hang":
                 time.sleep(1000)
             if EFFECT == "die":
@@ -28,7 +33,7 @@ class PoisonedRunner(Runner):
                 (row,) = [row for row in rows if row.opening.token_ids[0] == POISON]
                 for cache in self.store.layers:
                     cache[:, row.block_table[0]] = torch.nan
-        return super().run(rows, *args)
+        super().forward(rows)
 
     def _launch(self, instruction):
         if (

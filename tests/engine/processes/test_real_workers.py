@@ -42,10 +42,13 @@ async def test_16_streams_are_bit_identical_across_a_kill_a_freeze_and_the_loss_
             (signal.SIGKILL, lambda pid: psutil.Process(pid).ppid(), False),
         ]
         for count, (signum, victim, keeps_kv) in enumerate(blows, 1):
-            old, admissions = psutil.Process(engine.status().workers[0].pid), []
-            with engine.observe(admissions.append, only=[events.Admitted]):
+            old, seen = psutil.Process(engine.status().workers[0].pid), []
+            with engine.observe(seen.append, only=[events.Admitted, events.Finished, events.DeviceFailed]):
                 *results, _ = await gather(*requests, partial(hurt, signum, victim))
-            assert len(admissions) == (16 if keeps_kv else 32)
+            kinds = [type(event) for event in seen]
+            before = kinds[: kinds.index(events.DeviceFailed)]  # one that runs ahead on drafts may end by then
+            num_struck = before.count(events.Admitted) - before.count(events.Finished)
+            assert num_struck > 8 and kinds.count(events.Admitted) == 16 + (0 if keeps_kv else num_struck)
             assert [result.choices for result in results] == [result.choices for result in undisturbed]
             assert engine.status().workers[0].restarts == count and not is_alive(old)
 
