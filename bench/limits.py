@@ -60,6 +60,11 @@ class Limits:
         return 2 * self.config.num_layers * self.config.num_heads * self.config.head_dim
 
 
+def attends_plainly(config):
+    """Whether every layer attends to the whole context with a cache of its own, as `Limits` assumes."""
+    return not (any(config.windows) or config.layer_shapes)
+
+
 def head_weights(config):
     return config.vocab_size * config.hidden_size
 

@@ -16,7 +16,7 @@ from statistics import median
 import click
 import trio
 from compare import spread
-from limits import open_probe
+from limits import attends_plainly, open_probe
 from peers import creche_command, folder_of, llama_command, openvino_command, vllm_command
 from servers import open_server, take_turns
 
@@ -73,18 +73,16 @@ async def race(model, weights, presets, num_rounds, vllm_dtype, report):
         if "16-bit" not in weights or not (chosen := [name for name in kind if name in presets]):
             continue
         async with AsyncExitStack() as stack:
-            probe = stack.enter_context(open_probe(read_model_config(Path(folder_of(model)))))
+            config = read_model_config(Path(folder_of(model)))
+            probe = stack.enter_context(open_probe(config))
+            has_limit = attends_plainly(config) and not speculates
             servers = await start_all(stack, model, vllm_dtype, speculates)
             click.echo(f"{probe().bytes_per_s / 1e9:.0f} GB/s, {probe().flops / 1e9:.0f} GFLOP/s", err=True)
             for preset in chosen:
                 if settings := LLAMA_SETTINGS.get(preset):
                     servers["llama.cpp"] = await start(stack, llama_command(model, "f16", **settings))
-                report(
-                    model,
-                    "16-bit",
-                    preset,
-                    await heat(servers, preset, num_rounds, None if speculates else probe),
-                )
+                rates = await heat(servers, preset, num_rounds, probe if has_limit else None)
+                report(model, "16-bit", preset, rates)
     for ours in (name for name in QUANTIZED if name in weights):
         async with AsyncExitStack() as stack:
             servers = {
