@@ -46,3 +46,7 @@ def resolve(name: str, libraries: Collection[str], block_size: int) -> tuple[str
     if block_size % KEY_STRIP:
         raise BackendError(f"--block-size must be a multiple of {KEY_STRIP} on a CPU, not {block_size}")
     return name, None
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

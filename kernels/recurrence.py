@@ -16,7 +16,7 @@ at a time, so no bit depends on where rows begin and end.
 
 import attrs
 
-from creche.kernels.choice import MAX_REWIND
+from creche.kernels.choice import MAX_REWIND, round_up
 
 COLUMNS = 64  # a matrix has room for a multiple of this many, which every CPU's strips divide
 L2_EPS = 1e-6  # of the norm on queries and keys
@@ -41,7 +41,7 @@ class DeltaShape:
     @property
     def ring_start(self) -> int:
         """In a block's floats. The matrices come before it, and the base just after its end."""
-        return self.num_value_heads * self.key_dim * _round_up(self.value_dim, COLUMNS)
+        return self.num_value_heads * self.key_dim * round_up(self.value_dim, COLUMNS)
 
     @property
     def ring_shape(self) -> tuple[int, int]:
@@ -55,8 +55,4 @@ class DeltaShape:
 
     @property
     def num_floats(self) -> int:
-        return _round_up(self.base_at + 1, COLUMNS)
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
+        return round_up(self.base_at + 1, COLUMNS)

@@ -17,7 +17,7 @@ from creche.engine.models.native.layout import (
 )
 from creche.engine.models.native.sharding import Shard
 from creche.engine.models.pooling.encoders import encoder_layer_of
-from creche.kernels.choice import GROUP_SIZE
+from creche.kernels.choice import GROUP_SIZE, round_up
 
 GROUP_BYTES = 4  # the scale and the zero of a group of quantized weights
 MINIFLOATS = {"fp8": (8, 4), "mxfp4": (4, 1)}  # the bits of a weight, and the bytes of a group's scale
@@ -84,8 +84,8 @@ class Footprint:
 
     def _num_outputs(self, matrix: _Matrix) -> int:
         if matrix.gated:
-            return 2 * _round_up(len(matrix.parts[0].outputs), max(self.panels.width // 2, 1))
-        return _round_up(sum(len(part.outputs) for part in matrix.parts), self.panels.width)
+            return 2 * round_up(len(matrix.parts[0].outputs), max(self.panels.width // 2, 1))
+        return round_up(sum(len(part.outputs) for part in matrix.parts), self.panels.width)
 
     def _bytes_per_output(self, matrix: _Matrix) -> int:
         quant_format, first = self.config.quant_format, matrix.parts[0]
@@ -110,13 +110,9 @@ class Footprint:
             return -(-num_inputs // size) * (size // 2 + GROUP_BYTES)
         if matrix.bits:
             return -(-num_inputs // GROUP_SIZE) * (GROUP_SIZE * matrix.bits // 8 + GROUP_BYTES)
-        return _round_up(num_inputs, 2 if self.panels.pairs_inputs else 1) * self.float_bytes
+        return round_up(num_inputs, 2 if self.panels.pairs_inputs else 1) * self.float_bytes
 
     def _minifloat_bytes(self, num_inputs: int, group_size: int, bits: int, scale_bytes: int) -> int:
         num_groups, step = -(-num_inputs // group_size), self.panels.minifloat_step
-        padded = num_groups * _round_up(group_size, step) if step else num_inputs
+        padded = num_groups * round_up(group_size, step) if step else num_inputs
         return padded * bits // 8 + num_groups * scale_bytes
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
