@@ -25,12 +25,16 @@ class InvalidRequestError(CrecheError, ValueError):
     """The request was refused, or its own constraints left no next token. `param` names the field at fault.
 
     `code` is "context_length_exceeded" if the request cannot fit in the context, and otherwise None.
+    `schema` is the label of the one of `Structured`'s `schemas` that is at fault, if one is.
     """
 
-    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self, message: str, param: str | None = None, code: str | None = None, schema: str | None = None
+    ) -> None:
         super().__init__(message)
         self.param = param
         self.code = code
+        self.schema = schema
 
 
 class OverloadedError(CrecheError):

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from creche.engine.errors import InvalidRequestError
-from creche.engine.formats.call_grammar import CallGrammar
+from creche.engine.formats.call_grammar import CallGrammar, label_tools
 from creche.engine.formats.call_reader import MAX_NAME_LENGTH
 from creche.engine.formats.chat_format import ChatFormat
 from creche.engine.formats.splitter import Reading
@@ -75,7 +75,7 @@ def plan_tools(
         return ToolPlan(reading, grammar.in_format(model.calls, content=False))
     if choice.mode == "required":
         return ToolPlan(attrs.evolve(reading, calls="required"), grammar.required())
-    schemas = {f"the parameters of the tool {names[0]!r}": parameters[names[0]]}
+    schemas = label_tools(parameters)
     return ToolPlan(
         attrs.evolve(reading, calls="named"), Structured(grammar="start: @schema_0", schemas=schemas)
     )

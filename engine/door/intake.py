@@ -105,7 +105,7 @@ class Intake:
         if sampling.structured is not None:
             verdict = await self._check_grammar(source_of(sampling.structured), blank.salt)
             if verdict.problem is not None:
-                raise refusal(f"cannot be used: {verdict.problem}")
+                raise refusal(f"cannot be used: {verdict.problem}", verdict.schema)
             grammar, grammar_bytes = verdict.grammar, verdict.num_bytes
         if size := sum(VALUE_SIZE + 8 * len(word) for word in sampling.bad_words):
             job = methodcaller("recipe", sampling, seed, grammar)

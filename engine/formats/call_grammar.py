@@ -13,6 +13,12 @@ from creche.engine.grammars.structured import Structured
 
 MAX_FORCED_CALLS = 16
 ANY_TEXT = "/(?s:.*)/"
+CONTENT_LABEL = "the schema of the content"
+
+
+def label_tools(tools: Mapping[str, Schema]) -> dict[str, Schema]:
+    """The tools' schemas, by what a refusal calls them."""
+    return {f"the parameters of the tool {name!r}": schema for name, schema in tools.items()}
 
 
 @attrs.frozen
@@ -50,7 +56,7 @@ class CallGrammar:
         else:
             start = "(opened calls)* TEXT?"
             rules.append(f"opened[lazy]: {ANY_TEXT} {opener}")
-        schema = {} if isinstance(content, bool) else {"the schema of the content": content}
+        schema = {} if isinstance(content, bool) else {CONTENT_LABEL: content}
         return self._grammar([f"start: {start}", f"TEXT: {text}", *rules], form.spellings, schema)
 
     def _more(self, repeated: str) -> str:
@@ -63,9 +69,8 @@ class CallGrammar:
         more_schemas: Mapping[str, Schema | str] | None = None,
     ) -> Structured:
         calls = [self._call(way, name, index) for index, name in enumerate(self.tools) for way in spellings]
-        schemas = {f"the parameters of the tool {name!r}": schema for name, schema in self.tools.items()}
         grammar = "\n".join(["%llguidance {}", *rules, "call: " + " | ".join(calls)])
-        return Structured(grammar=grammar, schemas={**schemas, **(more_schemas or {})})
+        return Structured(grammar=grammar, schemas={**label_tools(self.tools), **(more_schemas or {})})
 
     def _call(self, spelling: str, name: str, index: int) -> str:
         holes = {"$arguments": f"@schema_{index}", "$id": "/[a-zA-Z0-9]{9}/"}

@@ -54,6 +54,7 @@ class Verdict:
     grammar: str = ""  # in llguidance's own form
     problem: str | None = None
     num_bytes: int = 0  # the memory that it takes once compiled
+    schema: str | None = None  # the label of the schema that has the problem, if one does
 
 
 def check(source: Source, tokens: LLTokenizer, memory: Callable[[], int] = lambda: 0) -> Verdict:
@@ -63,7 +64,7 @@ def check(source: Source, tokens: LLTokenizer, memory: Callable[[], int] = lambd
         grammar = _translate(source)
         matcher = _compile(grammar, tokens)
     except ValueError as error:
-        return Verdict(problem=_blame(source, tokens) or _explain(error))
+        return _blame(source, tokens) or Verdict(problem=_explain(error))
     verdict = Verdict(grammar, num_bytes=max(memory() - before, 0))
     del matcher  # held until now so that its memory is counted
     return verdict
@@ -84,13 +85,13 @@ def _compile(grammar: str, tokens: LLTokenizer) -> LLMatcher:
     return matcher
 
 
-def _blame(source: Source, tokens: LLTokenizer) -> str | None:
-    """The problem of the first schema that fails alone, since llguidance does not say which it was reading."""
+def _blame(source: Source, tokens: LLTokenizer) -> Verdict | None:
+    """The verdict on the first schema that fails alone, since llguidance does not say which it was reading."""
     for label, text in source.schemas:
         try:
             _compile(_translate(Source("json_schema", text)), tokens)
         except ValueError as error:
-            return f"in {label}, {_explain(error)}"
+            return Verdict(problem=f"in {label}, {_explain(error)}", schema=label)
     return None
 
 

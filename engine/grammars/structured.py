@@ -56,7 +56,7 @@ class Structured:
         ):
             raise refusal("needs a list of one or more strings to choose from")
         if kind == "choice" or (kind == "json_schema" and isinstance(source, Mapping)):
-            source = _as_json(source, "a schema")
+            source = _as_json(source)
         text = checks.text(self.MAX_LENGTH)
         if not text.accepts(source):
             raise too_long
@@ -64,24 +64,25 @@ class Structured:
         for label, schema in schemas.items():
             if not text.accepts(label):
                 raise refusal("needs text as the label of each schema")
-            written = schema if isinstance(schema, str) else _as_json(schema, f"{label} to be")
+            written = schema if isinstance(schema, str) else _as_json(schema, label)
             if len(written) <= self.MAX_LENGTH and not text.accepts(written):
-                raise refusal(f"needs {label} to be {text.allowed}")
+                raise refusal(f"needs {label} to be {text.allowed}", label)
             labelled.append((label, written))
         self.__attrs_init__(kind, str(source), tuple(labelled))
         if source_of(self).num_characters > self.MAX_LENGTH:
             raise too_long
 
 
-def _as_json(value: object, what: str) -> str:
+def _as_json(value: object, label: str | None = None) -> str:
     try:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
-        raise refusal(f"needs {what} made of JSON values: {error}") from None
+        what = "a schema" if label is None else f"{label} to be"
+        raise refusal(f"needs {what} made of JSON values: {error}", label) from None
 
 
-def refusal(problem: str) -> InvalidRequestError:
-    return InvalidRequestError(f"the structured output {problem}", "structured")
+def refusal(problem: str, schema: str | None = None) -> InvalidRequestError:
+    return InvalidRequestError(f"the structured output {problem}", "structured", schema=schema)
 
 
 def source_of(structured: Structured) -> Source:

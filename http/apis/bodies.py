@@ -8,6 +8,7 @@ import attrs
 
 import creche
 from creche import InvalidRequestError
+from creche.engine.formats.call_grammar import CONTENT_LABEL
 from creche.http.apis.structured_outputs import ResponseFormat, Schema, StructuredOutputs
 from creche.http.jobs.job import Job
 
@@ -57,9 +58,9 @@ class Body:
         except InvalidRequestError as error:
             if (name := self._own_names().get(error.param or "")) is None:
                 raise
-            if name == "tools" and "of the tool" not in str(error):  # the content's schema may be at fault too
+            if name == "tools" and error.schema in (None, CONTENT_LABEL):  # no one tool is at fault
                 name = [name, *self._shapes()][-1]
-            raise InvalidRequestError(f"{name}: {error}", name, error.code) from None
+            raise InvalidRequestError(f"{name}: {error}", name, error.code, error.schema) from None
 
     def _own_names(self) -> dict[str, str]:
         """Maps the engine's name for a param to this body's, where they differ."""

@@ -74,11 +74,15 @@ async def test_text_and_reasoning_may_come_before_a_strict_call(parser):
 async def test_a_refusal_names_the_tool_and_the_keyword_or_the_format_at_fault():
     named = {"type": "function", "function": {"name": "note"}}
     bad_shape = {"type": "json_schema", "json_schema": {"schema": {"contains": {"const": 1}}}}
+    quoting = {"type": "json_schema", "json_schema": {"schema": {"type": "name of the tool"}}}
+    bad_tool = {"type": "function", "function": STRICT[1]["function"] | {"strict": True}}
     async with scripted_server("") as server:
         for body, param, words in [
             ({"tools": STRICT, "tool_choice": "required"}, "tools", ["'note'", '"not"']),
             ({"tools": STRICT, "tool_choice": named}, "tools", ["'note'", '"not"']),
             ({"tools": LOOSE, "response_format": bad_shape}, "response_format", ['"contains"']),
+            ({"tools": LOOSE, "response_format": quoting}, "response_format", ["name of the tool"]),
+            ({"tools": [bad_tool], "response_format": SHAPE}, "tools", ["'note'", '"not"']),
         ]:
             error = (await server.client.post("/v1/chat/completions", json=CHAT | body)).json()["error"]
             assert error["param"] == param and all(word in error["message"] for word in words), error
