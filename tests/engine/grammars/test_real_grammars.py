@@ -98,6 +98,10 @@ async def test_requests_with_one_grammar_and_different_schemas_each_get_their_ow
         for value in ("left", "right"):
             shape = Structured(grammar='?start: "= " @schema_0', schemas={"the side": {"const": value}})
             assert (await engine.generate("a", Sampling(structured=shape))).text == f'= "{value}"'
+
+
+async def test_a_refusal_has_the_label_of_the_schema_at_fault():
+    async with creche.open_engine(MODEL) as engine:
         shape = Structured(grammar="start: @schema_0 @schema_1", schemas={"fine": {}, "odd": {"type": "odd"}})
         with pytest.raises(creche.InvalidRequestError) as refused:
             await engine.generate("a", Sampling(structured=shape))
