@@ -1,15 +1,13 @@
 """Real faults of CUDA, which surface later than the call that caused them."""
 
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 import creche
 from creche import Sampling, events
-from creche.engine.startup import assemble, open_parts
 from support import ON_GPU
+from support.faults import open_poisoned_engine
 from support.simulated import gather, settled
 
 pytestmark = [
@@ -18,8 +16,6 @@ pytestmark = [
     pytest.mark.restarts,
     pytest.mark.skipif(not ON_GPU, reason="needs CUDA"),
 ]
-
-POISONED_LOADER = sys.executable, "-P", str(Path(__file__).parents[1] / "support/poisoned_loader.py")
 
 
 @pytest.mark.parametrize(
@@ -33,10 +29,7 @@ async def test_a_request_that_breaks_the_gpu_fails_alone(tiny_llama, effect, kin
     options = creche.Options(
         device="cuda", num_gpu_blocks_override=64, step_timeout=2 if effect == "stall" else 60
     )
-    async with (
-        open_parts(str(tiny_llama), options, (*POISONED_LOADER, effect)) as parts,
-        assemble(parts, options) as engine,
-    ):
+    async with open_poisoned_engine(tiny_llama, options, effect) as engine:
         sampling, failures = Sampling(max_tokens=60, seed=1, ignore_eos=True, logprobs=1), []
         others = [partial(engine.generate, [i] * 5, sampling) for i in range(3)]
         expected = await gather(*others)

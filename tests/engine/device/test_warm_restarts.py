@@ -9,9 +9,9 @@ import trio
 import creche
 from creche import Sampling, Structured, events
 from creche.fuzz import Faults, SimulatedHardware, open_simulated_engine
+from support.faults import LONG, restarts
 from support.simulated import gather, settled, solo, until
 
-LONG = Sampling(max_tokens=200, temperature=0, ignore_eos=True)
 PROMPTS = [str(number) * 300 for number in range(4)]
 
 
@@ -125,7 +125,7 @@ async def test_a_stop_of_the_whole_machine_is_not_a_hang(autojump_clock):
             await anext(stream)
             autojump_clock.jump(20)
         await stream.result()
-        assert engine.status().workers[0].restarts == 0
+        assert restarts(engine) == 0
 
 
 @pytest.mark.parametrize("max_restarts, most", [(10, 4), (2, 2), (0, 0)])
@@ -140,4 +140,4 @@ async def test_a_worker_that_keeps_stalling_is_given_longer_and_never_uses_up_th
                 await trio.sleep(0.5)
                 faults.slow_next_step(20)
                 assert (await stream.result()).token_ids == solo(str(number), LONG)
-        assert engine.status().workers[0].restarts == most
+        assert restarts(engine) == most

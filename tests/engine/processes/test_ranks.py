@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 from functools import partial
-from pathlib import Path
 
 import psutil
 import pytest
@@ -15,15 +14,14 @@ import creche
 from creche import Sampling, events
 from creche.engine.ipc import links
 from creche.engine.machine import gpus
-from creche.engine.startup import assemble, open_parts
 from creche.fuzz.live.spawn import is_alive
 from support.checkpoints import save_tiny
+from support.faults import open_poisoned_engine
 from support.ports import listening_addresses
 from support.simulated import gather, settled, until
 
 pytestmark = pytest.mark.model
 
-POISONED_LOADER = str(Path(__file__).parents[2] / "support/poisoned_loader.py")
 PROMPTS = [list(range(10 + 9 * row, 15 + 12 * row)) for row in range(6)]
 SAMPLING = Sampling(max_tokens=8, temperature=0, logprobs=2, prompt_logprobs=0, ignore_eos=True)
 ANSWERS_AT_SIZE_1 = {}
@@ -110,10 +108,7 @@ async def test_a_request_that_crashes_a_later_rank_fails_alone(tiny_llama):
             await engine.generate([1, 262, 2], Sampling(max_tokens=5))
 
     options, seen = creche.Options(tensor_parallel_size=2), []
-    async with (
-        open_parts(str(tiny_llama), options, (sys.executable, "-P", POISONED_LOADER, "follower")) as parts,
-        assemble(parts, options) as engine,
-    ):
+    async with open_poisoned_engine(tiny_llama, options, "follower") as engine:
         others = [partial(engine.generate, prompt, SAMPLING) for prompt in PROMPTS]
         expected = await gather(*others)
         with engine.observe(seen.append):

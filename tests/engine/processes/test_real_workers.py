@@ -2,9 +2,7 @@
 
 import os
 import signal
-import sys
 from functools import partial
-from pathlib import Path
 
 import psutil
 import pytest
@@ -12,14 +10,12 @@ import trio
 
 import creche
 from creche import Sampling, events
-from creche.engine.startup import assemble, open_parts
 from creche.fuzz.live.spawn import is_alive
 from support import MODEL
+from support.faults import open_poisoned_engine
 from support.simulated import gather, settled, until
 
 pytestmark = pytest.mark.model
-
-POISONED_LOADER = str(Path(__file__).parents[2] / "support/poisoned_loader.py")
 
 
 @pytest.mark.restarts
@@ -107,10 +103,7 @@ async def test_a_poison_request_among_31_fails_alone(tiny_llama, effect, kind):
             await engine.generate([262, 1, 2], Sampling(max_tokens=30, ignore_eos=True, logprobs=7))
 
     options, seen = creche.Options(step_timeout=1 if effect == "hang" else 60), []
-    async with (
-        open_parts(str(tiny_llama), options, (sys.executable, "-P", POISONED_LOADER, effect)) as parts,
-        assemble(parts, options) as engine,
-    ):
+    async with open_poisoned_engine(tiny_llama, options, effect) as engine:
         sampling = Sampling(max_tokens=60, seed=1, ignore_eos=True, logprobs=1)
         others = [partial(engine.generate, [i] * 5, sampling) for i in range(31)]
         expected = await gather(*others)

@@ -115,10 +115,7 @@ def test_the_real_model_survives_kills_and_freezes():
     done = subprocess.run(command, capture_output=True, text=True)
     print(done.stdout, done.stderr)
     summary, *lines = done.stdout.splitlines()
-    assert (done.returncode, [line[:4] for line in lines]) == (
-        0,
-        ["PASS"] * 7 + ["SKIP"],
-    )
+    assert (done.returncode, [line[:4] for line in lines]) == (0, ["PASS"] * 7 + ["SKIP"])
     assert " 0 " not in summary
     assert summary.endswith("/v1/completions /v1/chat/completions /v1/responses /v1/messages")
 
